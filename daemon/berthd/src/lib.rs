@@ -1,0 +1,1 @@
+//! Hosts language models that are too big for one GPU.

@@ -1,0 +1,3 @@
+//! What runs in `berthd`'s children: probe, survey, pull and the batching loop.
+
+pub mod protocol;

@@ -1,0 +1,1 @@
+//! The expert executor: routed experts over several devices and the host.

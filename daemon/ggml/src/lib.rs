@@ -1,0 +1,1 @@
+//! Bindings to llama.cpp and ggml, and thin safe wrappers.

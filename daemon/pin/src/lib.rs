@@ -1,0 +1,1 @@
+//! Page-locked host memory, within a lease.

@@ -1,0 +1,110 @@
+//! What a worker is told to do, and what it reports having used.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// The smallest staging area: two upload pieces, one filling while the other is copied.
+pub const MIN_STAGING: u64 = 2 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum KvType {
+    #[default]
+    #[serde(rename = "f16")]
+    F16,
+    #[serde(rename = "q8_0")]
+    Q8_0,
+    #[serde(rename = "q4_0")]
+    Q4_0,
+}
+
+/// The settings that decide the size of the state and of the compute buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ContextShape {
+    /// Tokens, shared by all requests.
+    pub context: u32,
+    pub parallel: u32,
+    pub kv: KvType,
+    /// The most tokens in one engine step.
+    pub batch: u32,
+}
+
+/// How a worker finds a device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DeviceAddress {
+    /// The engine's name for it, such as `CUDA0`. Such names follow the order of discovery, so
+    /// the worker confirms the PCI address where the probe saw one.
+    Local { name: String, pci: Option<String> },
+    /// `host:port` of a lent device.
+    Remote(String),
+}
+
+/// A plan as the engine takes it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub shape: ContextShape,
+    /// The first layers run on the host; the rest follow in the order of `devices`.
+    pub host_layers: u32,
+    /// In the order of the plan's devices.
+    pub devices: Vec<DevicePlacement>,
+    pub pin: PinDemand,
+}
+
+/// Routed experts of a layer that no device lists in `expert_layers` belong to the executor, which
+/// looks for each in the hot caches, then on the cold devices, then on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DevicePlacement {
+    pub name: String,
+    pub address: DeviceAddress,
+    /// How many layers run here. The output counts as one more, after the last.
+    pub dense_layers: u32,
+    /// Layers whose experts are plain engine tensors on this device.
+    pub expert_layers: Vec<u32>,
+    /// Tensors, by full name, that lie here although their layer runs elsewhere.
+    pub tensors: Vec<String>,
+    /// Bytes for the cache of single experts. The executor cuts them into slots.
+    pub hot_cache: u64,
+    /// Experts that stay here for good, as the executor's cold tier.
+    pub cold: Vec<ExpertRun>,
+    /// Bytes for the executor's activations, counted in the plan's `compute`. Every device with
+    /// a cache, cold experts or a stream needs some; a step that needs more runs in rounds.
+    pub scratch: u64,
+    /// Bytes through which a prefill streams the host's experts, counted in `compute`.
+    /// At most one device has any.
+    pub stream: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpertRun {
+    pub layer: u32,
+    pub experts: Range<u32>,
+}
+
+/// What a model asks of the pin cap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PinDemand {
+    /// The engine's own page-locked buffers and the smallest staging. With less it cannot load.
+    pub floor: u64,
+    /// The floor, full staging and every expert on the host. More is of no use.
+    pub want: u64,
+}
+
+/// Bytes as the engine and the executor count them, in a dry run or after loading.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// In the order of the placement's devices.
+    pub devices: Vec<PlaceUsage>,
+    pub host: PlaceUsage,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlaceUsage {
+    /// The engine's tensors, those of `expert_layers` included, and never the executor's.
+    pub weights: u64,
+    pub state: u64,
+    /// The engine's compute buffer, `scratch` and `stream`.
+    pub compute: u64,
+    pub hot_cache: u64,
+    /// The executor's cold experts. For the host: all that no device holds.
+    pub cold: u64,
+}

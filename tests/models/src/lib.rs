@@ -1,0 +1,1 @@
+//! Generated GGUF models for tests and benchmarks.
