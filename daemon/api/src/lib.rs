@@ -1,7 +1,14 @@
 //! Wire types shared by `berthd` and `ctl`. Every size is in bytes.
 
+pub mod control;
+pub mod folders;
 mod pin;
 mod plan;
+mod status;
 
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan};
+pub use status::{
+    CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
+    Status,
+};
