@@ -1,1 +1,18 @@
-//! End-to-end tests of berthd and ctl.
+//! The harness of the end-to-end tests: the real `berthd` and `ctl`, on real sockets.
+//!
+//! It runs the binaries that lie in the same target folder as the test, so build first. Anything
+//! unexpected panics, with the daemon's log.
+
+mod daemon;
+mod http;
+mod lent;
+mod process;
+mod real;
+
+pub use daemon::{Daemon, Site};
+pub use http::{Events, Response, Socket};
+pub use lent::{Lent, free_port};
+pub use process::{Output, binary, can_lock, is_alive, run, signal, vm_lck, wait_for, wait_within};
+pub use real::{GRANITE, SMOLLM2, real_model};
+
+pub const MIB: u64 = 1 << 20;

@@ -1,0 +1,1 @@
+//! End-to-end tests, as one binary with a module for each topic, because linking is slow.
