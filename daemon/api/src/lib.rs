@@ -7,7 +7,7 @@ mod plan;
 mod status;
 
 pub use pin::PinnedBy;
-pub use plan::{Place, Plan};
+pub use plan::{Place, Plan, ranges_text, size_text};
 pub use status::{
     CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
     Status,

@@ -1,3 +1,4 @@
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 /// Where a model's bytes go, and why.
@@ -9,6 +10,9 @@ pub struct Plan {
     /// The devices that the model uses.
     pub devices: Vec<Place>,
     pub host: Place,
+    /// The most host memory that the model will lock. Other models may leave it less.
+    #[serde(default)]
+    pub pin: u64,
 }
 
 /// One device's, or the host's, part of a plan.
@@ -18,6 +22,9 @@ pub struct Place {
     pub budget: u64,
     /// The layers whose dense part runs here.
     pub layers: Vec<u32>,
+    /// The output, which follows the last layer, runs here.
+    #[serde(default)]
+    pub output: bool,
     /// The layers whose experts lie here whole.
     pub expert_layers: Vec<u32>,
     /// Weights other than routed experts.
@@ -32,4 +39,28 @@ pub struct Place {
     /// Read from disk as needed, outside `total`. Only the host has any.
     #[serde(default)]
     pub mapped: u64,
+}
+
+impl Place {
+    /// What `total` has to be.
+    pub fn sum(&self) -> u64 {
+        self.weights + self.state + self.compute + self.hot + self.cold
+    }
+}
+
+/// A size as people read it, such as `25.1 GiB`.
+pub fn size_text(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+/// Ascending layer numbers as people read them, such as `0-3, 7`.
+pub fn ranges_text(layers: &[u32]) -> String {
+    let ranges: Vec<String> = layers
+        .chunk_by(|before, after| before + 1 == *after)
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        })
+        .collect();
+    ranges.join(", ")
 }

@@ -7,11 +7,20 @@
 use std::path::PathBuf;
 
 use berth_api::PinnedBy;
-use berth_plan::{PinDemand, Placement, Usage};
+use berth_plan::{PinDemand, Placement, Usage, Wishes};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {
+    /// Lists the local GPUs or, given `host:port`, that one lent device. Replies with a
+    /// `Vec<berth_plan::FoundDevice>`, and fails when nothing answers at that address.
+    ///
+    /// A lent device takes one client at a time, and a probe of a busy one blocks. So probe each
+    /// in a child of its own, with a time limit, and never one that a worker holds.
+    Probe { remote: Option<String> },
+    /// A dry run on stand-in devices, which touches no real one. `path` is any shard. Replies with
+    /// a [`berth_plan::Survey`], and fails with the file's name and the cause for a bad file.
+    Survey { path: PathBuf, wishes: Wishes },
     /// A dry run of a placement on the real devices. Replies with a [`Usage`].
     Check { path: PathBuf, placement: Placement },
     /// Loads a model, then takes [`Command`]s and sends [`Event`]s.

@@ -1,0 +1,49 @@
+//! The hardware that a plan may use: a probed machine less its bookings, or a rig.
+
+use serde::{Deserialize, Serialize};
+
+use crate::DeviceAddress;
+
+/// The host's name in policies and plans. No device may have it.
+pub const HOST: &str = "host";
+
+/// What a device's default budget leaves of its free memory.
+pub const DRIVER_RESERVE: u64 = 1 << 30;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    pub host: Host,
+    /// Those that are present. A policy that names another gets [`crate::Refusal::Missing`].
+    pub devices: Vec<Device>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// What this model may take now, on the host and on unified devices together.
+    pub budget: u64,
+    pub pin_cap: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    /// As policies name it.
+    pub name: String,
+    /// For a rig's device, any local address will do.
+    pub address: DeviceAddress,
+    pub kind: DeviceKind,
+    /// Its memory is the host's, so whatever lies here counts against both budgets.
+    pub unified: bool,
+    /// All of its memory, which `cold_min_memory` is compared with.
+    pub memory: u64,
+    /// What this model may take now.
+    pub budget: u64,
+}
+
+/// In order of preference. Only a policy that names a remote device uses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceKind {
+    Discrete,
+    Integrated,
+    Remote,
+}

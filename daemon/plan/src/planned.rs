@@ -1,0 +1,141 @@
+//! A finished plan: what it books, and how measured bytes correct it.
+
+use std::collections::BTreeMap;
+
+use berth_api::{Place, Plan};
+
+use crate::{HOST, PlaceUsage, Placement, Usage};
+
+/// How many dry runs a load may take before it gives up on a plan that keeps passing a budget.
+pub const MAX_CHECKS: usize = 4;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Planned {
+    /// For the user.
+    pub plan: Plan,
+    /// For the worker.
+    pub placement: Placement,
+    pub(crate) host: HostFacts,
+}
+
+/// What it takes to work out the host's figures again from measured ones.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct HostFacts {
+    /// For the host and the unified devices together.
+    pub pool: u64,
+    /// For each of the plan's devices.
+    pub unified: Vec<bool>,
+    pub lazy: u64,
+    pub mmap: bool,
+}
+
+/// What a model holds in the ledger.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Booking {
+    /// The host's total and that of every unified device, as they are one pool.
+    pub host: u64,
+    /// By name. A unified device's bytes are here too, against its own budget.
+    pub devices: BTreeMap<String, u64>,
+}
+
+impl Planned {
+    pub fn booking(&self) -> Booking {
+        let devices = self.plan.devices.iter();
+        Booking {
+            host: self.plan.host.total + self.unified_bytes(),
+            devices: devices.map(|d| (d.name.clone(), d.total)).collect(),
+        }
+    }
+
+    /// The same placement, with the bytes of a dry run or of the loaded worker.
+    #[must_use]
+    pub fn measured(&self, usage: &Usage) -> Planned {
+        let mut measured = self.clone();
+        for (place, used) in measured.plan.devices.iter_mut().zip(&usage.devices) {
+            let whole = if place.expert_layers.is_empty() {
+                0
+            } else {
+                place.hot
+            };
+            record(place, used, whole);
+        }
+        record(&mut measured.plan.host, &usage.host, 0);
+        measured.settle_host();
+        measured
+    }
+
+    /// The first place that holds more than its budget.
+    pub fn over_budget(&self) -> Option<&Place> {
+        self.places().find(|place| place.total > place.budget).or({
+            // The host's own budget stops at zero, however far unified devices pass the pool.
+            (self.booking().host > self.host.pool).then_some(&self.plan.host)
+        })
+    }
+
+    /// Takes the unified devices off the host's budget, and leaves on disk those of the host's
+    /// `cold` bytes that pass it.
+    pub(crate) fn settle_host(&mut self) {
+        let budget = self.host.pool.saturating_sub(self.unified_bytes());
+        let host = &mut self.plan.host;
+        let fixed = host.weights + host.state + host.compute;
+        let past = host.cold.saturating_sub(budget.saturating_sub(fixed));
+        let on_disk = if self.host.mmap { past } else { 0 };
+        host.budget = budget;
+        host.cold -= on_disk;
+        host.mapped = self.host.lazy + on_disk;
+        host.total = fixed + host.cold;
+    }
+
+    fn unified_bytes(&self) -> u64 {
+        let devices = self.plan.devices.iter().zip(&self.host.unified);
+        devices
+            .filter(|(_, unified)| **unified)
+            .map(|(place, _)| place.total)
+            .sum()
+    }
+
+    fn places(&self) -> impl Iterator<Item = &Place> {
+        self.plan.devices.iter().chain([&self.plan.host])
+    }
+}
+
+/// The engine counts `whole` bytes of experts among its weights; a plan shows them as hot.
+fn record(place: &mut Place, used: &PlaceUsage, whole: u64) {
+    let whole = whole.min(used.weights);
+    place.weights = used.weights - whole;
+    place.state = used.state;
+    place.compute = used.compute;
+    place.hot = whole + used.hot_cache;
+    place.cold = used.cold;
+    place.total = place.sum();
+}
+
+/// Bytes that the planner keeps free on each place, because a dry run needed them.
+///
+/// The survey ran on a stand-in device, and a real back end may pad a tensor or lack an operation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Margins(BTreeMap<String, u64>);
+
+impl Margins {
+    /// Learns how far `planned` fell short of `measured`, if that passes a budget. Returns whether
+    /// it does, and so whether to plan again.
+    pub fn widen(&mut self, planned: &Planned, measured: &Planned) -> bool {
+        if measured.over_budget().is_none() {
+            return false;
+        }
+        for (before, after) in planned.places().zip(measured.places()) {
+            let surplus = match before.name.as_str() {
+                // Experts that moved to disk hide what the rest has grown by.
+                HOST => (after.total + after.mapped).saturating_sub(before.total + before.mapped),
+                _ => after.total.saturating_sub(before.total),
+            };
+            let margin = self.0.entry(before.name.clone()).or_default();
+            *margin = surplus.max(*margin);
+        }
+        true
+    }
+
+    pub(crate) fn of(&self, place: &str) -> u64 {
+        self.0.get(place).copied().unwrap_or(0)
+    }
+}

@@ -1,0 +1,128 @@
+//! What the operator asks for: where a model may lie, and how much it should remember.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ContextShape, KvType};
+
+/// The most tokens in one engine step.
+pub const BATCH: u32 = 512;
+
+/// The engine rounds a context up to a multiple of this.
+pub const CONTEXT_STEP: u32 = 256;
+
+/// The longest context that a model gets without asking.
+const DEFAULT_CONTEXT_LIMIT: u32 = 16384;
+
+/// The keys of a policy that decide placement. The default is the automatic policy.
+///
+/// A pool that is `None` is berth's choice, and an empty one has no device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    /// May end in [`crate::HOST`].
+    pub dense: Option<Vec<String>>,
+    pub hot: Option<Vec<String>>,
+    /// May end in [`crate::HOST`], which is the last resort either way.
+    pub cold: Option<Vec<String>>,
+    pub dense_strategy: Strategy,
+    pub hot_strategy: Strategy,
+    /// The most bytes of experts in the whole hot pool.
+    pub hot_budget: Option<u64>,
+    /// A device with less memory is passed over for cold experts.
+    pub cold_min_memory: u64,
+    /// The most that one model takes of the pin cap. It limits the plan's `pin`, and not the
+    /// placement's demand.
+    pub pin: Option<u64>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            dense: None,
+            hot: None,
+            cold: None,
+            dense_strategy: Strategy::Balanced,
+            hot_strategy: Strategy::Balanced,
+            hot_budget: None,
+            cold_min_memory: 25 << 30,
+            pin: None,
+        }
+    }
+}
+
+impl Policy {
+    /// Every device that a pool names, possibly more than once. The host is no device.
+    pub fn named_devices(&self) -> impl Iterator<Item = &str> {
+        [&self.dense, &self.hot, &self.cold]
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(String::as_str)
+            .filter(|name| *name != crate::HOST)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// Keeps the fullest device's share of its budget as low as can be.
+    #[default]
+    Balanced,
+    /// Each device in turn.
+    Fill,
+}
+
+/// A model's own settings, as far as they change its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Wishes {
+    pub context: ContextWish,
+    pub parallel: u32,
+    pub kv: KvType,
+    /// With `false`, the host's weights are copied into memory, so they all have to fit there.
+    pub mmap: bool,
+}
+
+impl Default for Wishes {
+    fn default() -> Self {
+        Self {
+            context: ContextWish::Default,
+            parallel: 4,
+            kv: KvType::F16,
+            mmap: true,
+        }
+    }
+}
+
+impl Wishes {
+    /// These wishes with the context settled.
+    pub fn shape(&self, context: u32) -> ContextShape {
+        ContextShape {
+            context,
+            parallel: self.parallel,
+            kv: self.kv,
+            batch: BATCH.min(context),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ContextWish {
+    /// The model's own, at most 16384.
+    #[default]
+    Default,
+    Tokens(u32),
+    /// The largest that fits, at most the model's own.
+    Max,
+}
+
+impl ContextWish {
+    /// The context to try first, for a model that was trained on `trained` tokens.
+    pub fn tokens(self, trained: u32) -> u32 {
+        match self {
+            Self::Default => trained.min(DEFAULT_CONTEXT_LIMIT),
+            Self::Tokens(tokens) => tokens,
+            Self::Max => trained,
+        }
+    }
+}

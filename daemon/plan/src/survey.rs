@@ -1,0 +1,133 @@
+//! A model's sizes, as a dry run of the engine found them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::KvType;
+
+/// Holds for one set of files and one [`crate::Wishes`], on any machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Survey {
+    /// The context that the model was trained on.
+    pub trained_context: u32,
+    /// Ends with the output, which the engine places as one more layer.
+    pub layers: Vec<Layer>,
+    /// Input tables, which stay on the host.
+    pub input: u64,
+    /// The part of the output that is an input table, and so costs the host nothing more.
+    pub tied: u64,
+    /// Tables whose rows the engine reads from disk as it needs them.
+    pub lazy: u64,
+    /// Weights that every place with a layer has a copy of.
+    pub common: u64,
+    /// The host's buffer for logits.
+    pub logits: u64,
+    /// How many experts a token goes through in a layer.
+    pub experts_used: u32,
+    /// For each KV type that the model can use, at least one. Ordered by context.
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layer {
+    /// All but the routed experts.
+    pub weights: Vec<Weight>,
+    pub experts: Option<Experts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Weight {
+    pub name: String,
+    pub bytes: u64,
+    /// It may lie on another device than its layer.
+    pub movable: bool,
+}
+
+/// One layer's routed experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Experts {
+    pub count: u32,
+    /// Of all of them.
+    pub bytes: u64,
+    /// Equal for layers whose expert tensors have the same types and shapes.
+    pub layout: u32,
+    /// The length of the vectors that go into an expert and come out of it.
+    pub width: u32,
+    /// The length of the vector inside an expert.
+    pub inner_width: u32,
+}
+
+/// What one context takes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub context: u32,
+    pub kv: KvType,
+    /// For each of the survey's layers.
+    pub state: Vec<u64>,
+    pub compute: Compute,
+}
+
+/// The compute buffer that each kind of work needs. One buffer serves all the work of a place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compute {
+    pub layers: u64,
+    pub output: u64,
+    /// Whole experts of layers that run elsewhere.
+    pub experts: u64,
+    /// The host's, when it only prepares the inputs.
+    pub inputs: u64,
+}
+
+impl Layer {
+    pub fn weight_bytes(&self) -> u64 {
+        self.weights.iter().map(|weight| weight.bytes).sum()
+    }
+
+    pub fn expert_bytes(&self) -> u64 {
+        self.experts.map_or(0, |experts| experts.bytes)
+    }
+}
+
+impl Experts {
+    /// The bytes of one expert.
+    pub fn each(&self) -> u64 {
+        self.bytes.div_ceil(self.count.into())
+    }
+}
+
+impl Survey {
+    pub fn expert_bytes(&self) -> u64 {
+        self.layers.iter().map(Layer::expert_bytes).sum()
+    }
+
+    /// The sizes at `context`: exact where it was sampled, else on the line through the nearest
+    /// samples. `None` when the samples of this KV type do not say.
+    pub fn at(&self, context: u32, kv: KvType) -> Option<Sample> {
+        let samples: Vec<&Sample> = self.samples.iter().filter(|s| s.kv == kv).collect();
+        let above = samples.partition_point(|sample| sample.context < context);
+        if above == 0 {
+            return samples.first().map(|&first| Sample {
+                context,
+                ..first.clone()
+            });
+        }
+        let above = above.min(samples.len() - 1);
+        let (low, high) = (samples[above.checked_sub(1)?], samples[above]);
+        let line = |from: u64, to: u64| {
+            let run = i128::from(high.context - low.context);
+            let rise = (i128::from(to) - i128::from(from)) * i128::from(context - low.context);
+            (i128::from(from) + rise / run).max(from.min(to).into()) as u64
+        };
+        let state = low.state.iter().zip(&high.state);
+        Some(Sample {
+            context,
+            kv,
+            state: state.map(|(&from, &to)| line(from, to)).collect(),
+            compute: Compute {
+                layers: line(low.compute.layers, high.compute.layers),
+                output: line(low.compute.output, high.compute.output),
+                experts: line(low.compute.experts, high.compute.experts),
+                inputs: line(low.compute.inputs, high.compute.inputs),
+            },
+        })
+    }
+}
