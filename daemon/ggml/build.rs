@@ -1,1 +1,53 @@
-fn main() {}
+//! Binds the engine's internal headers and builds the C++ shim against its vendored source.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+fn main() {
+    println!("cargo::rerun-if-changed=shim");
+    let engine = PathBuf::from(env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 sets this"));
+    // The sys crate exports only its build folder, whose CMake cache names the source.
+    let cache =
+        fs::read_to_string(engine.join("build/CMakeCache.txt")).expect("the engine's CMake cache");
+    let source = cache
+        .lines()
+        .find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))
+        .map(PathBuf::from)
+        .expect("the CMake cache names the source folder");
+    let includes = [
+        "include",
+        "ggml/include",
+        "ggml/src",
+        "src",
+        "common",
+        "vendor",
+    ]
+    .map(|dir| source.join(dir));
+
+    // The back-end structs change between releases under one API version: never write them by hand.
+    bindgen::builder()
+        .header("shim/bindings.h")
+        .clang_args(includes.iter().map(|dir| format!("-I{}", dir.display())))
+        .allowlist_item("(berth|ggml|llama|GGML|LLAMA)_.*")
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .generate_comments(false)
+        .layout_tests(false)
+        .generate()
+        .expect("bindings to the engine")
+        .write_to_file(PathBuf::from(env::var("OUT_DIR").expect("cargo sets this")).join("sys.rs"))
+        .expect("a writable OUT_DIR");
+
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .opt_level(1)
+        .warnings(false)
+        .includes(includes)
+        .file("shim/shim.cpp")
+        .compile("berth_shim");
+
+    let backends = env::var("DEP_LLAMA_BACKENDS_DIR").unwrap_or_default();
+    println!("cargo::rustc-env=BUILT_BACKENDS={backends}");
+    println!("cargo::metadata=engine={}", engine.display());
+}

@@ -1,0 +1,12 @@
+//! Tells the linker where the engine's shared libraries are found at run time.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if std::env::var_os("CARGO_FEATURE_DYNAMIC_BACKENDS").is_some() {
+        let engine = std::env::var("DEP_BERTH_GGML_ENGINE").expect("berth-ggml sets this");
+        // An installation first, then the build tree.
+        println!(
+            "cargo::rustc-link-arg=-Wl,-rpath,$ORIGIN/../lib/berth:{engine}/lib:{engine}/lib64"
+        );
+    }
+}

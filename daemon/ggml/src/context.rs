@@ -1,0 +1,207 @@
+//! A model's state and compute buffers, and the step that advances them.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use crate::runtime::failure;
+use crate::{BufferType, Model, Result, Token, sys};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheType {
+    F16,
+    Q8_0,
+    Q4_0,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ContextOptions {
+    /// Tokens, shared by all sequences. The engine rounds it up to a multiple of 256.
+    pub context: u32,
+    pub sequences: u32,
+    /// The most tokens in one step.
+    pub batch: u32,
+    pub cache: CacheType,
+    pub threads: u32,
+}
+
+/// What a model and its context take of one kind of memory.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryUse {
+    pub buffer_type: BufferType,
+    /// For a mapped file, the whole span from its first tensor of this kind to its last.
+    pub weights: u64,
+    pub state: u64,
+    pub compute: u64,
+}
+
+/// The tokens of one step.
+#[derive(Debug, Default)]
+pub struct Batch {
+    tokens: Vec<Token>,
+    positions: Vec<i32>,
+    sequences: Vec<i32>,
+    wants_logits: Vec<i8>,
+}
+
+impl Batch {
+    /// Returns the token's index, by which its logits are asked for. At most one token of each
+    /// sequence may want logits.
+    pub fn push(
+        &mut self,
+        token: Token,
+        sequence: u32,
+        position: usize,
+        wants_logits: bool,
+    ) -> usize {
+        self.tokens.push(token);
+        self.positions.push(position as i32);
+        self.sequences.push(sequence as i32);
+        self.wants_logits.push(wants_logits.into());
+        self.tokens.len() - 1
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+}
+
+#[derive(Debug)]
+pub struct Context<'m> {
+    raw: NonNull<sys::llama_context>,
+    model: &'m Model,
+}
+
+impl<'m> Context<'m> {
+    pub fn new(model: &'m Model, options: &ContextOptions) -> Result<Self> {
+        let cache = match options.cache {
+            CacheType::F16 => sys::GGML_TYPE_F16,
+            CacheType::Q8_0 => sys::GGML_TYPE_Q8_0,
+            CacheType::Q4_0 => sys::GGML_TYPE_Q4_0,
+        };
+        let parameters = sys::llama_context_params {
+            n_ctx: options.context,
+            n_batch: options.batch,
+            n_ubatch: options.batch,
+            n_seq_max: options.sequences,
+            // Room for a whole batch's logits would be most of the compute buffer.
+            n_outputs_max: options.sequences,
+            n_threads: options.threads as i32,
+            n_threads_batch: options.threads as i32,
+            type_k: cache,
+            type_v: cache,
+            kv_unified: true,
+            swa_full: false,
+            no_perf: true,
+            // SAFETY: no arguments.
+            ..unsafe { sys::llama_context_default_params() }
+        };
+        // SAFETY: the model outlives the context, which borrows it.
+        let raw = unsafe { sys::llama_init_from_model(model.raw(), parameters) };
+        let raw = NonNull::new(raw).ok_or_else(|| failure("cannot make the model's context"))?;
+        Ok(Self { raw, model })
+    }
+
+    pub fn raw(&self) -> *mut sys::llama_context {
+        self.raw.as_ptr()
+    }
+
+    pub fn memory_use(&self) -> Vec<MemoryUse> {
+        unsafe extern "C" fn push(
+            list: *mut c_void,
+            raw: sys::ggml_backend_buffer_type_t,
+            weights: usize,
+            state: usize,
+            compute: usize,
+        ) {
+            // SAFETY: `list` is the address of the vector below, and the model uses this type.
+            unsafe {
+                (*list.cast::<Vec<MemoryUse>>()).push(MemoryUse {
+                    buffer_type: BufferType::from_raw(raw),
+                    weights: weights as u64,
+                    state: state as u64,
+                    compute: compute as u64,
+                })
+            }
+        }
+        let mut uses: Vec<MemoryUse> = Vec::new();
+        // SAFETY: the context is live, and the vector outlives the call.
+        unsafe { sys::berth_each_memory_use(self.raw(), Some(push), (&raw mut uses).cast()) };
+        uses
+    }
+
+    /// The most tokens that one step takes.
+    pub fn batch_limit(&self) -> usize {
+        // SAFETY: the context is live.
+        unsafe { sys::llama_n_batch(self.raw()) as usize }
+    }
+
+    /// Runs one step and waits until every device has finished it.
+    pub fn step(&mut self, mut batch: Batch) -> Result<()> {
+        let mut counts = vec![1; batch.len()];
+        let mut sequences: Vec<*mut i32> =
+            batch.sequences.iter_mut().map(std::ptr::from_mut).collect();
+        let raw = sys::llama_batch {
+            n_tokens: batch.len() as i32,
+            token: batch.tokens.as_mut_ptr(),
+            embd: std::ptr::null_mut(),
+            pos: batch.positions.as_mut_ptr(),
+            n_seq_id: counts.as_mut_ptr(),
+            seq_id: sequences.as_mut_ptr(),
+            logits: batch.wants_logits.as_mut_ptr(),
+        };
+        // SAFETY: every array has `n_tokens` entries and outlives the call; the engine checks their values.
+        let status = unsafe {
+            let status = sys::llama_decode(self.raw(), raw);
+            sys::llama_synchronize(self.raw());
+            status
+        };
+        match status {
+            0 => Ok(()),
+            1 => Err(failure("the context has no room for this step")),
+            _ => Err(failure("the engine failed in a step")),
+        }
+    }
+
+    /// The logits after the token at `index` of the last step, if it asked for them.
+    pub fn logits(&self, index: usize) -> Option<&[f32]> {
+        // SAFETY: the engine returns null or one value for each token of the vocabulary, which
+        // only the next step overwrites, and that needs `&mut self`.
+        unsafe {
+            let first = NonNull::new(sys::llama_get_logits_ith(self.raw(), index as i32))?;
+            Some(std::slice::from_raw_parts(
+                first.as_ptr(),
+                self.model.vocab().size(),
+            ))
+        }
+    }
+
+    /// Forgets a sequence's tokens after the first `keep`. Returns how many it could keep: none
+    /// if the model cannot go back that far, as with recurrent state or a window that has moved on.
+    pub fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
+        let (sequence, window) = (sequence as i32, self.model.window() as usize);
+        // SAFETY: the context is live, and these calls accept the null memory of a model without state.
+        unsafe {
+            let memory = sys::llama_get_memory(self.raw());
+            let oldest = sys::llama_memory_seq_pos_min(memory, sequence);
+            let in_window =
+                window == 0 || (0..=keep.saturating_sub(window) as i32).contains(&oldest);
+            if keep > 0 && in_window && sys::llama_memory_seq_rm(memory, sequence, keep as i32, -1)
+            {
+                return keep;
+            }
+            sys::llama_memory_seq_rm(memory, sequence, -1, -1);
+        }
+        0
+    }
+}
+
+impl Drop for Context<'_> {
+    fn drop(&mut self) {
+        // SAFETY: we own the context.
+        unsafe { sys::llama_free(self.raw()) }
+    }
+}

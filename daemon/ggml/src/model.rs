@@ -1,0 +1,221 @@
+//! A model's weights, loaded onto devices or only laid out.
+
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
+use std::path::Path;
+use std::ptr::{NonNull, null_mut};
+
+use crate::runtime::failure;
+use crate::{BufferType, Device, Error, Result, Vocab, c_path, init, owned, sys};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LoadMode {
+    /// Host weights stay in the file's mapping.
+    #[default]
+    Map,
+    /// Host weights are copied into memory.
+    Copy,
+    /// Nothing is read or allocated; only sizes can be asked for.
+    DryRun,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ModelOptions {
+    /// Each device with the number of layers that it runs, in order. The output counts as one
+    /// more layer. The first layers, as far as these leave any, run on the host.
+    pub devices: Vec<(Device, u32)>,
+    /// Regular expressions over tensor names, each with the memory that its tensors go to.
+    pub overrides: Vec<(String, BufferType)>,
+    pub mode: LoadMode,
+    /// Lets the CPU back end copy host weights into a layout that it reads faster.
+    pub repack: bool,
+}
+
+#[derive(Debug)]
+pub struct Model(NonNull<sys::llama_model>);
+
+// SAFETY: a loaded model is immutable; llama.cpp shares one between threads and contexts.
+unsafe impl Send for Model {}
+// SAFETY: as above.
+unsafe impl Sync for Model {}
+
+impl Model {
+    /// `path` is the first shard. `progress` gets the share loaded, from 0 to 1.
+    pub fn load(
+        path: &Path,
+        options: &ModelOptions,
+        mut progress: &mut dyn FnMut(f32),
+    ) -> Result<Self> {
+        unsafe extern "C" fn report(share: f32, user: *mut c_void) -> bool {
+            // SAFETY: `user` is the address of `progress` below, which outlives the load.
+            unsafe { (*user.cast::<&mut dyn FnMut(f32)>())(share) };
+            true
+        }
+
+        init();
+        let file = c_path(path)?;
+        let mut devices: Vec<_> = options
+            .devices
+            .iter()
+            .map(|(device, _)| device.raw())
+            .chain([null_mut()])
+            .collect();
+        let mut split: Vec<f32> = options
+            .devices
+            .iter()
+            .map(|&(_, layers)| layers as f32)
+            .collect();
+        // SAFETY: no arguments.
+        let most_devices = unsafe { sys::llama_max_devices() };
+        // The CPU takes one of the scheduler's places.
+        if split.len() >= most_devices {
+            return Err(Error(format!(
+                "the engine takes at most {} devices for one model",
+                most_devices - 1
+            )));
+        }
+        split.resize(most_devices, 0.0);
+
+        // Any override, even one that matches nothing, turns pipeline parallelism off. It would
+        // multiply the compute buffers, and gains nothing when a step is a single batch.
+        let never = ("^$".to_owned(), Device::cpu()?.buffer_type());
+        let patterns: Vec<_> = (options.overrides.iter().chain([&never]))
+            .map(|(pattern, to)| (CString::new(pattern.as_str()).unwrap_or_default(), to.raw()))
+            .collect();
+        let overrides: Vec<_> = (patterns.iter())
+            .map(|(pattern, buft)| sys::llama_model_tensor_buft_override {
+                pattern: pattern.as_ptr(),
+                buft: *buft,
+            })
+            .chain([Default::default()])
+            .collect();
+
+        let parameters = sys::llama_model_params {
+            devices: devices.as_mut_ptr(),
+            tensor_buft_overrides: overrides.as_ptr(),
+            n_gpu_layers: options
+                .devices
+                .iter()
+                .map(|&(_, layers)| layers as i32)
+                .sum(),
+            tensor_split: split.as_ptr(),
+            // On AUTO, an integrated GPU would turn mapping and lazy tables off.
+            load_mode: match options.mode {
+                LoadMode::Map => sys::LLAMA_LOAD_MODE_MMAP,
+                LoadMode::Copy | LoadMode::DryRun => sys::LLAMA_LOAD_MODE_NONE,
+            },
+            lazy_mode: sys::LLAMA_LAZY_MODE_ON,
+            no_alloc: options.mode == LoadMode::DryRun,
+            use_extra_bufts: options.repack,
+            // Keeps weights out of a GPU's page-locked memory, which no lease would cover.
+            no_host: true,
+            progress_callback: Some(report),
+            progress_callback_user_data: (&raw mut progress).cast(),
+            // SAFETY: no arguments.
+            ..unsafe { sys::llama_model_default_params() }
+        };
+        // SAFETY: every pointer in `parameters` outlives the call, and the lists end as it expects.
+        let raw = unsafe { sys::llama_model_load_from_file(file.as_ptr(), parameters) };
+        let model = NonNull::new(raw)
+            .ok_or_else(|| failure(format_args!("cannot load {}", path.display())))?;
+        Ok(Self(model))
+    }
+
+    pub fn raw(&self) -> *mut sys::llama_model {
+        self.0.as_ptr()
+    }
+
+    pub fn vocab(&self) -> Vocab<'_> {
+        Vocab::of(self)
+    }
+
+    pub fn layers(&self) -> u32 {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_layer(self.raw()) as u32 }
+    }
+
+    /// The context that it was trained for.
+    pub fn trained_context(&self) -> u32 {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_ctx_train(self.raw()) as u32 }
+    }
+
+    /// The attention window of its sliding-window layers, or 0.
+    pub fn window(&self) -> u32 {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_swa(self.raw()) as u32 }
+    }
+
+    /// A value of the file's header, as text. Long values are cut.
+    pub fn metadata(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
+        let mut value = [0; 256];
+        // SAFETY: the engine writes a C string of at most the given size.
+        unsafe {
+            let length = sys::llama_model_meta_val_str(
+                self.raw(),
+                key.as_ptr(),
+                value.as_mut_ptr(),
+                value.len(),
+            );
+            (length >= 0).then(|| owned(value.as_ptr()))
+        }
+    }
+
+    /// Every tensor that the engine uses. One that it keeps in two places is listed twice.
+    pub fn weights(&self) -> Vec<Weight<'_>> {
+        unsafe extern "C" fn push(list: *mut c_void, raw: *mut sys::ggml_tensor) {
+            // SAFETY: `list` is the address of the vector below.
+            unsafe {
+                (*list.cast::<Vec<Weight>>()).push(Weight {
+                    raw,
+                    model: PhantomData,
+                })
+            }
+        }
+        let mut weights: Vec<Weight> = Vec::new();
+        // SAFETY: the model is live, and the vector outlives the call.
+        unsafe { sys::berth_each_tensor(self.raw(), Some(push), (&raw mut weights).cast()) };
+        weights
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: we own the model, and contexts borrow it.
+        unsafe { sys::llama_model_free(self.raw()) }
+    }
+}
+
+/// One of a model's tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct Weight<'m> {
+    raw: *mut sys::ggml_tensor,
+    model: PhantomData<&'m Model>,
+}
+
+impl Weight<'_> {
+    pub fn raw(self) -> *mut sys::ggml_tensor {
+        self.raw
+    }
+
+    pub fn name(self) -> String {
+        // SAFETY: the model owns the tensor, whose name is a C string.
+        unsafe { owned(sys::ggml_get_name(self.raw)) }
+    }
+
+    pub fn bytes(self) -> u64 {
+        // SAFETY: the model owns the tensor.
+        unsafe { sys::ggml_nbytes(self.raw) as u64 }
+    }
+
+    pub fn shape(self) -> [i64; 4] {
+        // SAFETY: the model owns the tensor.
+        unsafe { (*self.raw).ne }
+    }
+
+    pub fn buffer_type(self) -> BufferType {
+        // SAFETY: after loading, even in a dry run, every weight has a buffer.
+        unsafe { BufferType::from_raw(sys::ggml_backend_buffer_get_type((*self.raw).buffer)) }
+    }
+}

@@ -1,0 +1,88 @@
+//! Starts the engine once in a process: its log and its back ends.
+
+use std::ffi::{c_char, c_void};
+use std::path::Path;
+use std::sync::{Mutex, Once};
+
+use crate::{Error, c_path, owned, sys};
+
+/// The engine reports a failure as a null pointer and logs the cause, so errors are kept here.
+static LOGGED_ERRORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+const ERRORS_KEPT: usize = 4;
+
+/// Loads the back ends. Every entry point of this crate calls it.
+pub fn init() {
+    static START: Once = Once::new();
+    START.call_once(|| {
+        // SAFETY: `log` is thread-safe and needs no user data.
+        unsafe {
+            sys::llama_log_set(Some(log), std::ptr::null_mut());
+            // The template code has a log of its own, which can quote messages.
+            sys::berth_silence_common_log();
+        }
+        if cfg!(feature = "dynamic-backends") {
+            load_plugins();
+        }
+        // SAFETY: no arguments, and called once.
+        unsafe { sys::llama_backend_init() };
+    });
+}
+
+/// An installation keeps all plug-ins in `../lib/berth`. A build tree keeps only GPU ones there.
+fn load_plugins() {
+    let load = |folder: &Path| {
+        if let Ok(folder) = c_path(folder) {
+            // SAFETY: a valid C string. A named folder keeps ggml from searching the working one.
+            unsafe { sys::ggml_backend_load_all_from_path(folder.as_ptr()) };
+        }
+    };
+    if let Some(prefix) = std::env::current_exe()
+        .ok()
+        .as_deref()
+        .and_then(|exe| exe.ancestors().nth(2))
+    {
+        load(&prefix.join("lib/berth"));
+    }
+    // SAFETY: a read of the registry.
+    if unsafe { sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU) }.is_null() {
+        load(Path::new(env!("BUILT_BACKENDS")));
+    }
+}
+
+unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
+    // SAFETY: the engine passes a C string.
+    let text = unsafe { owned(text) };
+    let text = text.trim();
+    match level {
+        sys::GGML_LOG_LEVEL_ERROR => {
+            tracing::error!(target: "engine", "{text}");
+            if let Ok(mut errors) = LOGGED_ERRORS.lock()
+                && errors.len() < ERRORS_KEPT
+            {
+                errors.push(without_function_name(text).to_owned());
+            }
+        }
+        sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "engine", "{text}"),
+        _ => tracing::trace!(target: "engine", "{text}"),
+    }
+}
+
+fn without_function_name(line: &str) -> &str {
+    match line.split_once(": ") {
+        Some((name, rest)) if !name.contains(' ') => rest,
+        _ => line,
+    }
+}
+
+/// An error that says what failed, followed by what the engine has logged since the last one.
+pub(crate) fn failure(what: impl std::fmt::Display) -> Error {
+    let causes = LOGGED_ERRORS
+        .lock()
+        .map(|mut errors| std::mem::take(&mut *errors))
+        .unwrap_or_default();
+    if causes.is_empty() {
+        Error(what.to_string())
+    } else {
+        Error(format!("{what}: {}", causes.join("; ")))
+    }
+}

@@ -1,0 +1,124 @@
+//! Picks the next token from the logits.
+
+use crate::{Token, Vocab, sys};
+
+/// How many of the latest tokens `repeat_penalty` looks at.
+const REPEAT_WINDOW: i32 = 64;
+
+#[derive(Clone, Debug)]
+pub struct SamplerOptions {
+    /// 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// 0 keeps all.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repeat_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub seed: u64,
+    pub logit_bias: Vec<(Token, f32)>,
+    /// The most tokens that will be picked; presence and frequency count over all of them.
+    pub longest_answer: u32,
+}
+
+#[derive(Debug)]
+pub struct Sampler {
+    chain: *mut sys::llama_sampler,
+    logit_bias: Vec<(Token, f32)>,
+    candidates: Vec<sys::llama_token_data>,
+}
+
+// SAFETY: the chain is owned data, tied to no thread.
+unsafe impl Send for Sampler {}
+
+impl Sampler {
+    pub fn new(vocab: Vocab, options: SamplerOptions) -> Self {
+        let size = vocab.size() as i32;
+        // The engine takes 32 bits, and the largest value to mean a random seed.
+        let seed = (options.seed % u64::from(u32::MAX)) as u32;
+        // SAFETY: plain values go in, and the chain takes over each sampler that is added.
+        let chain = unsafe {
+            let chain =
+                sys::llama_sampler_chain_init(sys::llama_sampler_chain_params { no_perf: true });
+            let add = |sampler| sys::llama_sampler_chain_add(chain, sampler);
+            add(sys::llama_sampler_init_penalties(
+                size,
+                REPEAT_WINDOW,
+                options.repeat_penalty,
+                0.0,
+                0.0,
+            ));
+            let (frequency, presence) = (options.frequency_penalty, options.presence_penalty);
+            add(sys::llama_sampler_init_penalties(
+                size,
+                options.longest_answer as i32,
+                1.0,
+                frequency,
+                presence,
+            ));
+            // A smaller temperature would overflow the logits, and picks the same token.
+            if options.temperature < 1e-6 {
+                add(sys::llama_sampler_init_greedy());
+            } else {
+                add(sys::llama_sampler_init_top_k(
+                    options.top_k.min(size as u32) as i32,
+                ));
+                add(sys::llama_sampler_init_temp(options.temperature));
+                add(sys::llama_sampler_init_top_p(options.top_p, 1));
+                add(sys::llama_sampler_init_min_p(options.min_p, 1));
+                add(sys::llama_sampler_init_dist(seed));
+            }
+            chain
+        };
+        Self {
+            chain,
+            logit_bias: options.logit_bias,
+            candidates: Vec::new(),
+        }
+    }
+
+    /// `None` if the logits hold no number, as after an overflow in the model.
+    pub fn pick(&mut self, logits: &[f32]) -> Option<Token> {
+        if logits
+            .iter()
+            .fold(false, |found, logit| found | logit.is_nan())
+        {
+            return None;
+        }
+        self.candidates.clear();
+        self.candidates
+            .extend((0..).zip(logits).map(|(id, &logit)| sys::llama_token_data {
+                id,
+                logit,
+                p: 0.0,
+            }));
+        for &(token, bias) in &self.logit_bias {
+            if let Some(candidate) = self.candidates.get_mut(token as usize) {
+                candidate.logit += bias;
+            }
+        }
+        let mut list = sys::llama_token_data_array {
+            data: self.candidates.as_mut_ptr(),
+            size: self.candidates.len(),
+            selected: -1,
+            sorted: false,
+        };
+        // SAFETY: `list` describes the candidates, and afterwards `size` entries at `data` are valid.
+        unsafe {
+            sys::llama_sampler_apply(self.chain, &mut list);
+            let token = std::slice::from_raw_parts(list.data, list.size)
+                .get(list.selected as usize)?
+                .id;
+            sys::llama_sampler_accept(self.chain, token);
+            Some(token)
+        }
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        // SAFETY: we own the chain.
+        unsafe { sys::llama_sampler_free(self.chain) }
+    }
+}
