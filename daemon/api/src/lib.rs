@@ -4,10 +4,12 @@ pub mod control;
 pub mod folders;
 mod pin;
 mod plan;
+mod pull;
 mod status;
 
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan, ranges_text, size_text};
+pub use pull::{HubEnv, PullProgress, PullRequest, StoredModel};
 pub use status::{
     CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
     Status,
