@@ -1,0 +1,159 @@
+//! What to generate, and writing it out.
+
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use berth_store::gguf::{
+    Metadata, SPLIT_COUNT, SPLIT_INDEX, SPLIT_TENSORS, TensorType, Writer, shard_suffix,
+};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use crate::{layout, tokenizer, weights};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// `llama`, or `deci` where layers differ in width.
+    Dense,
+    /// `llama` with gate, up and down experts.
+    Moe,
+    /// `hy_v3`: gate and up in one tensor, a sigmoid router and a shared expert.
+    Merged,
+    /// `gpt-oss`: expert biases, a clamped activation, and a sliding window in every other layer.
+    Biased,
+    /// `llama` with a `.scale` for each expert of gate, up and down.
+    Scaled,
+}
+
+impl Family {
+    pub const WITH_EXPERTS: [Self; 4] = [Self::Moe, Self::Merged, Self::Biased, Self::Scaled];
+}
+
+/// Equal specs give equal bytes. The model never chooses a control token greedily, so an answer
+/// runs to its limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    pub family: Family,
+    pub seed: u64,
+    pub layers: u32,
+    pub width: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub head_size: u32,
+    /// The width of a layer's FFN, or of one expert.
+    pub ffn: u32,
+    /// Replaces `ffn` in the first layers of a dense model.
+    pub ffn_by_layer: Vec<u32>,
+    pub experts: u32,
+    pub experts_used: u32,
+    /// Makes some experts more popular, in another order in each layer. At 0 all are alike; at 3,
+    /// with 8 of 128 used, a quarter of them get over 80% of the uses.
+    pub skew: f32,
+    pub context: u32,
+    pub vocabulary: u32,
+    pub chat_template: Option<String>,
+    /// Of every matrix but the routers: F32, F16, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K or MXFP4.
+    pub weights: TensorType,
+    /// Replaces `weights` for routed experts.
+    pub expert_weights: Option<TensorType>,
+    /// Layers whose down matrix or down experts have a type of their own.
+    pub down_weights: Vec<(u32, TensorType)>,
+    pub shards: u16,
+    /// Leaves the first of several shards with metadata alone, as some publishers do.
+    pub bare_first_shard: bool,
+}
+
+impl Spec {
+    /// About 2 MiB, or 14 MiB with experts. The sizes suit every weight type.
+    pub fn new(family: Family) -> Self {
+        Self {
+            family,
+            seed: 0,
+            layers: 4,
+            width: 256,
+            heads: 4,
+            kv_heads: 2,
+            head_size: 64,
+            ffn: 512,
+            ffn_by_layer: Vec::new(),
+            experts: 8,
+            experts_used: 2,
+            skew: 0.0,
+            context: 2048,
+            vocabulary: 320,
+            chat_template: Some(tokenizer::TEMPLATE.to_owned()),
+            weights: TensorType::Q8_0,
+            expert_weights: None,
+            down_weights: Vec::new(),
+            shards: 1,
+            bare_first_shard: false,
+        }
+    }
+
+    pub fn dense() -> Self {
+        Self::new(Family::Dense)
+    }
+
+    pub fn moe() -> Self {
+        Self::new(Family::Moe)
+    }
+
+    /// A dense model with a layer for each FFN width.
+    pub fn unequal(ffn_by_layer: &[u32]) -> Self {
+        Self {
+            layers: ffn_by_layer.len() as u32,
+            ffn_by_layer: ffn_by_layer.to_vec(),
+            ..Self::dense()
+        }
+    }
+
+    /// Returns the first shard: `path` itself, or for `m.gguf` in three, `m-00001-of-00003.gguf`.
+    #[track_caller]
+    pub fn write(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        match self.write_shards(path) {
+            Ok(()) => self.shard_path(path, 0),
+            Err(error) => panic!("cannot generate {}: {error}", path.display()),
+        }
+    }
+
+    fn shard_path(&self, path: &Path, index: u16) -> PathBuf {
+        if self.shards == 1 {
+            return path.to_owned();
+        }
+        let mut name = path.with_extension("").into_os_string();
+        name.push(shard_suffix(index.into(), self.shards.into()));
+        name.into()
+    }
+
+    fn write_shards(&self, path: &Path) -> io::Result<()> {
+        let tensors = layout::tensors(self);
+        let mut rng = SmallRng::seed_from_u64(self.seed);
+        let bare = usize::from(self.bare_first_shard);
+        let cut = |index: usize| {
+            tensors.len() * index.saturating_sub(bare) / (usize::from(self.shards) - bare)
+        };
+        for index in 0..self.shards {
+            let mut metadata = if index == 0 {
+                layout::metadata(self)
+            } else {
+                Metadata::default()
+            };
+            if self.shards > 1 {
+                metadata.set(SPLIT_INDEX, index);
+                metadata.set(SPLIT_COUNT, self.shards);
+                metadata.set(SPLIT_TENSORS, tensors.len() as i32);
+            }
+            let share = &tensors[cut(index.into())..cut(usize::from(index) + 1)];
+            let shapes: Vec<_> = share.iter().map(|(shape, _)| shape.clone()).collect();
+            let file = BufWriter::new(File::create(self.shard_path(path, index))?);
+            let mut writer = Writer::new(file, &metadata, &shapes)?;
+            for (shape, fill) in share {
+                weights::write(shape, *fill, &mut rng, &mut writer)?;
+            }
+            writer.finish()?;
+        }
+        Ok(())
+    }
+}
