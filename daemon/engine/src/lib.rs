@@ -1,3 +1,4 @@
 //! What runs in `berthd`'s children: probe, survey, pull and the batching loop.
 
 pub mod protocol;
+pub mod pull;

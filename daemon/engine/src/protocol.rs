@@ -6,7 +6,7 @@
 
 use std::path::PathBuf;
 
-use berth_api::PinnedBy;
+use berth_api::{PinnedBy, PullRequest};
 use berth_plan::{PinDemand, Placement, Usage, Wishes};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,12 @@ pub enum Job {
     Survey { path: PathBuf, wishes: Wishes },
     /// A dry run of a placement on the real devices. Replies with a [`Usage`].
     Check { path: PathBuf, placement: Placement },
+    /// Sends [`berth_api::PullProgress`], and replies with a [`berth_api::StoredModel`]. The child
+    /// may be killed at any point: the same pull goes on from there.
+    Pull {
+        state_dir: PathBuf,
+        request: PullRequest,
+    },
     /// Loads a model, then takes [`Command`]s and sends [`Event`]s.
     Serve(Box<Load>),
 }

@@ -19,6 +19,14 @@ pub struct FileError {
     cause: Cause,
 }
 
+impl FileError {
+    /// For a file that no longer lies there.
+    pub(crate) fn without_folder(self) -> Self {
+        self.cause
+            .at(Path::new(self.path.file_name().unwrap_or_default()))
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 enum Cause {
     #[error("does not exist. Check the path, or get the model with `ctl pull`")]

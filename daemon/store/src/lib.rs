@@ -4,7 +4,10 @@
 
 mod files;
 pub mod gguf;
+mod import;
+mod pull;
 mod store;
 
 pub use files::{FileError, ModelFiles, Stamp};
+pub use pull::{PullError, Quantizer, pull};
 pub use store::{Store, StoreError};
