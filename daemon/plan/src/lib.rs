@@ -11,13 +11,21 @@
 //! 5. Book [`Planned::booking`] and load. The worker's own [`Usage`] goes through
 //!    [`Planned::measured`] too, and replaces the booking.
 
+mod cut;
+mod dense;
+mod experts;
 mod found;
+mod layout;
 mod machine;
+mod notes;
 mod placement;
 mod planned;
 mod planner;
 mod policy;
+mod pools;
 mod refusal;
+mod sizes;
+mod spread;
 mod survey;
 
 pub use found::{DeviceId, FoundDevice, InvalidDeviceId, join_devices};

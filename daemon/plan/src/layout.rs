@@ -1,0 +1,249 @@
+//! A plan in the making: what lies where so far, and how much room is left.
+
+use berth_api::{Place, Plan};
+
+use crate::cut::Run;
+use crate::planned::HostFacts;
+use crate::pools::Pools;
+use crate::sizes::Sizes;
+use crate::{
+    Device, DeviceKind, DevicePlacement, ExpertRun, HOST, MIN_STAGING, Margins, PinDemand,
+    Placement, Planned, Request,
+};
+
+/// Staging past this makes uploads no faster.
+const FULL_STAGING: u64 = 8 << 20;
+
+/// What every step of one attempt works from.
+pub struct Task<'a> {
+    pub request: Request<'a>,
+    pub margins: &'a Margins,
+    pub pools: &'a Pools,
+    pub sizes: Sizes<'a>,
+}
+
+impl Task<'_> {
+    pub fn devices(&self) -> &[Device] {
+        &self.request.machine.devices
+    }
+}
+
+/// What lies on one place.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    pub layers: Run,
+    pub expert_layers: Vec<u32>,
+    /// Of layers that run elsewhere: each tensor's layer and name.
+    pub tensors: Vec<(usize, String)>,
+    pub cold_runs: Vec<ExpertRun>,
+    pub weights: u64,
+    pub state: u64,
+    /// The engine's compute buffer.
+    pub buffer: u64,
+    pub scratch: u64,
+    pub stream: u64,
+    /// The experts of `expert_layers`.
+    pub whole: u64,
+    pub cache: u64,
+    pub cold: u64,
+}
+
+impl Load {
+    pub fn running(layers: Run, sizes: &Sizes) -> Self {
+        Self {
+            weights: sizes.weights_for(&layers),
+            state: sizes.state.of(&layers),
+            buffer: sizes.buffer_for(&layers),
+            layers,
+            ..Self::default()
+        }
+    }
+
+    /// Takes the experts of these layers, as plain engine tensors.
+    pub fn hold_experts(&mut self, layers: Run, sizes: &Sizes) {
+        self.whole = sizes.experts.of(&layers);
+        let routed = layers.filter(|&layer| sizes.survey.layers[layer].experts.is_some());
+        self.expert_layers = routed.map(|layer| layer as u32).collect();
+        if self.whole > 0 {
+            self.buffer = self.buffer.max(sizes.compute.experts);
+        }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.weights + self.state + self.compute() + self.whole + self.cache + self.cold
+    }
+
+    fn compute(&self) -> u64 {
+        self.buffer + self.scratch + self.stream
+    }
+
+    fn place(&self, name: &str, budget: u64, output: usize) -> Place {
+        let layers = self.layers.start..self.layers.end.min(output);
+        Place {
+            name: name.to_owned(),
+            budget,
+            layers: layers.map(|layer| layer as u32).collect(),
+            output: self.layers.contains(&output),
+            expert_layers: self.expert_layers.clone(),
+            weights: self.weights,
+            state: self.state,
+            compute: self.compute(),
+            hot: self.whole + self.cache,
+            cold: self.cold,
+            total: self.total(),
+            mapped: 0,
+        }
+    }
+
+    fn placement(&self, device: &Device) -> DevicePlacement {
+        DevicePlacement {
+            name: device.name.clone(),
+            address: device.address.clone(),
+            dense_layers: self.layers.len() as u32,
+            expert_layers: self.expert_layers.clone(),
+            tensors: self.tensors.iter().map(|(_, name)| name.clone()).collect(),
+            hot_cache: self.cache,
+            cold: self.cold_runs.clone(),
+            scratch: self.scratch,
+            stream: self.stream,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Layout<'a> {
+    pub task: &'a Task<'a>,
+    pub host: Load,
+    /// For each of the machine's devices.
+    pub loads: Vec<Load>,
+    /// Why devices of the expert pools got no experts.
+    pub passed_over: Vec<String>,
+}
+
+impl<'a> Layout<'a> {
+    /// Empty devices, and a host that runs the first `host_layers` and keeps `reserved`.
+    pub fn new(task: &'a Task<'a>, host_layers: usize, reserved: &Load) -> Self {
+        let (sizes, survey) = (&task.sizes, task.sizes.survey);
+        let mut host = Load::running(0..host_layers, sizes);
+        host.weights += survey.input;
+        if host.layers.contains(&sizes.output()) {
+            host.weights -= survey.tied;
+        }
+        host.buffer += sizes.compute.inputs + survey.logits;
+        (host.scratch, host.cold) = (reserved.scratch, reserved.cold);
+        Self {
+            task,
+            host,
+            loads: vec![Load::default(); task.devices().len()],
+            passed_over: Vec::new(),
+        }
+    }
+
+    /// What the host and the unified devices take of their one pool, margins included.
+    pub fn pool_taken(&self) -> u64 {
+        let margins = self.task.margins;
+        let devices = self.task.devices().iter().zip(&self.loads);
+        let unified = devices
+            .filter(|(device, _)| device.unified)
+            .map(|(device, load)| load.total() + margins.of(&device.name));
+        self.host.total() + margins.of(HOST) + unified.sum::<u64>()
+    }
+
+    /// `None` when the pool is passed already.
+    pub fn pool_room(&self) -> Option<u64> {
+        let pool = self.task.request.machine.host.budget;
+        pool.checked_sub(self.pool_taken())
+    }
+
+    /// How much each of `set` can still take, all at once.
+    pub fn rooms(&self, set: &[usize]) -> Vec<u64> {
+        let devices = self.task.devices();
+        let sharing = set.iter().filter(|&&d| devices[d].unified).count() as u64;
+        let room = |&d: &usize| {
+            let taken = self.loads[d].total() + self.task.margins.of(&devices[d].name);
+            let own = devices[d].budget.saturating_sub(taken);
+            if devices[d].unified {
+                own.min(self.pool_room().unwrap_or(0) / sharing)
+            } else {
+                own
+            }
+        };
+        set.iter().map(room).collect()
+    }
+
+    pub fn room(&self, device: usize) -> u64 {
+        self.rooms(&[device])[0]
+    }
+
+    /// The devices that hold anything, in the plan's order.
+    pub fn used(&self) -> impl Iterator<Item = (&Device, &Load)> {
+        let devices = self.task.pools.devices().into_iter();
+        devices
+            .map(|d| (&self.task.devices()[d], &self.loads[d]))
+            .filter(|(_, load)| load.total() > 0 || !load.layers.is_empty())
+    }
+
+    pub fn sum(&self, bytes: impl Fn(&Load) -> u64) -> u64 {
+        self.loads.iter().map(bytes).sum()
+    }
+
+    /// The executor's experts that no cold device holds. Some of them may be hot at any time.
+    fn experts_from_host(&self) -> u64 {
+        self.task.sizes.all_experts() - self.sum(|load| load.whole + load.cold)
+    }
+
+    /// The most that the host computes at one time, as the caches may repeat a cold device.
+    pub fn experts_on_host(&self) -> u64 {
+        let (cached, cold) = (self.sum(|load| load.cache), self.sum(|load| load.cold));
+        let from_host = self.experts_from_host();
+        from_host.saturating_sub(cached.saturating_sub(cold))
+    }
+
+    fn pin_demand(&self) -> PinDemand {
+        let local = |device: &Device| device.kind != DeviceKind::Remote;
+        let engine = self
+            .used()
+            .any(|(device, load)| local(device) && !load.layers.is_empty());
+        let engine = if engine { self.host.buffer } else { 0 };
+        let uploads = u64::from(self.sum(|load| load.cache + load.stream) > 0);
+        PinDemand {
+            floor: engine + uploads * MIN_STAGING,
+            want: engine + uploads * FULL_STAGING + self.experts_from_host(),
+        }
+    }
+
+    /// The plan, without its notes.
+    pub fn finish(&self) -> Planned {
+        let Task { request, sizes, .. } = self.task;
+        let (host, output) = (request.machine.host, sizes.output());
+        let pin = self.pin_demand();
+        let pin_limit = host.pin_cap.min(request.policy.pin.unwrap_or(u64::MAX));
+        let mut planned = Planned {
+            plan: Plan {
+                context: sizes.shape.context,
+                notes: Vec::new(),
+                devices: (self.used())
+                    .map(|(device, load)| load.place(&device.name, device.budget, output))
+                    .collect(),
+                host: self.host.place(HOST, host.budget, output),
+                pin: pin.want.min(pin_limit),
+            },
+            placement: Placement {
+                shape: sizes.shape,
+                host_layers: self.host.layers.len() as u32,
+                devices: (self.used())
+                    .map(|(device, load)| load.placement(device))
+                    .collect(),
+                pin,
+            },
+            host: HostFacts {
+                pool: host.budget,
+                unified: self.used().map(|(device, _)| device.unified).collect(),
+                lazy: sizes.survey.lazy,
+                mmap: request.wishes.mmap,
+            },
+        };
+        planned.settle_host();
+        planned
+    }
+}

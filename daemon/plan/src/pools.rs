@@ -1,0 +1,168 @@
+//! Turns a policy's names into devices, and chooses the pools that it leaves out.
+
+use std::cmp::Reverse;
+
+use crate::{Device, DeviceKind, HOST, Refusal, Request, Strategy};
+
+/// The engine takes 16 back ends, of which the CPU and the executor are two.
+const MAX_DEVICES: usize = 14;
+
+/// Devices are indices into the machine's.
+pub struct Pools {
+    pub dense: Pool,
+    /// Dense layers may run on the host.
+    pub spill: bool,
+    pub hot: Pool,
+    /// `None` is the host.
+    pub cold: Vec<Option<usize>>,
+}
+
+#[derive(Clone)]
+pub struct Pool {
+    /// The sets of devices to try, each holding the one before. A named pool has just one.
+    choices: Vec<Vec<usize>>,
+    pub named: bool,
+}
+
+impl Pool {
+    fn named(devices: Vec<usize>) -> Self {
+        Self {
+            choices: vec![devices],
+            named: true,
+        }
+    }
+
+    /// The best device, the best two, and so on: by kind, and only then by size.
+    fn fewest_of(mut candidates: Vec<usize>, devices: &[Device]) -> Self {
+        candidates.sort_by_key(|&d| (devices[d].kind, Reverse(devices[d].budget)));
+        candidates.truncate(MAX_DEVICES);
+        let best = |count| {
+            // Layers run in an order that no budget changes, so that more memory never hurts.
+            let mut set = candidates[..count].to_vec();
+            set.sort_by_key(|&d| (devices[d].kind, d));
+            set
+        };
+        let count = candidates.len();
+        Self {
+            choices: (count.min(1)..=count).map(best).collect(),
+            named: false,
+        }
+    }
+
+    pub fn choices(&self) -> impl Iterator<Item = &[usize]> {
+        self.choices.iter().map(Vec::as_slice)
+    }
+
+    pub fn all(&self) -> &[usize] {
+        self.choices().last().unwrap_or_default()
+    }
+
+    /// Among its own choices, berth gives an integrated GPU only what the cards cannot hold.
+    pub fn strategy(&self, wanted: Strategy, set: &[usize], devices: &[Device]) -> Strategy {
+        let mixed = set.iter().any(|&d| devices[d].kind != devices[set[0]].kind);
+        if mixed && !self.named {
+            Strategy::Fill
+        } else {
+            wanted
+        }
+    }
+}
+
+impl Pools {
+    pub fn resolve(request: &Request) -> Result<Self, Refusal> {
+        let (policy, devices) = (request.policy, &request.machine.devices);
+        let dense = members(request, "dense", &policy.dense)?;
+        let hot = members(request, "hot", &policy.hot)?;
+        let cold = members(request, "cold", &policy.cold)?;
+        if dense.iter().rev().skip(1).any(Option::is_none) {
+            return Err(invalid(request, "\"host\" must come last in `dense`"));
+        }
+        if hot.contains(&None) {
+            return Err(invalid(request, "\"host\" belongs in `cold`, not in `hot`"));
+        }
+        let spill = dense.is_empty() || dense.contains(&None);
+        let [dense, hot, cold_devices] =
+            [&dense, &hot, &cold].map(|pool| pool.iter().flatten().copied().collect::<Vec<_>>());
+        if dense.len() + hot.iter().filter(|d| !dense.contains(d)).count() > MAX_DEVICES {
+            let fault = format!("`dense` and `hot` may name {MAX_DEVICES} devices at most");
+            return Err(invalid(request, &fault));
+        }
+
+        // A policy that names devices never leaves them, even for a pool that it leaves out.
+        let local = (0..devices.len()).filter(|&d| devices[d].kind != DeviceKind::Remote);
+        let named = [&dense, &hot, &cold_devices].into_iter();
+        let candidates = match named.into_iter().find(|pool| !pool.is_empty()) {
+            Some(pool) => pool.clone(),
+            None => local.collect(),
+        };
+        let chosen = Pool::fewest_of(candidates, devices);
+        let hot = match (&policy.hot, &policy.dense) {
+            (Some(_), _) => Pool::named(hot),
+            (None, Some(_)) if policy.named_devices().next().is_some() => {
+                Pool::named(dense.clone())
+            }
+            (None, _) => chosen.clone(),
+        };
+        let dense = match policy.dense {
+            Some(_) => Pool::named(dense),
+            None => chosen,
+        };
+        Ok(Self {
+            dense,
+            spill,
+            hot,
+            cold,
+        })
+    }
+
+    /// The dense and hot sets to try together, the fewest devices first.
+    pub fn choices(&self) -> impl Iterator<Item = (&[usize], &[usize])> {
+        fn nth(pool: &Pool, n: usize) -> &[usize] {
+            pool.choices().nth(n).unwrap_or(pool.all())
+        }
+        let count = self.dense.choices.len().max(self.hot.choices.len());
+        (0..count).map(|n| (nth(&self.dense, n), nth(&self.hot, n)))
+    }
+
+    /// Every device of any pool, once, the dense ones first and in the order of their layers.
+    pub fn devices(&self) -> Vec<usize> {
+        let pools = self.dense.all().iter().chain(self.hot.all());
+        let mut devices = Vec::new();
+        for &device in pools.chain(self.cold.iter().flatten()) {
+            if !devices.contains(&device) {
+                devices.push(device);
+            }
+        }
+        devices
+    }
+}
+
+fn members(
+    request: &Request,
+    key: &str,
+    names: &Option<Vec<String>>,
+) -> Result<Vec<Option<usize>>, Refusal> {
+    let mut members = Vec::new();
+    for name in names.iter().flatten() {
+        let mut devices = request.machine.devices.iter();
+        let member = devices.position(|device| device.name == *name);
+        if member.is_none() && name != HOST {
+            return Err(Refusal::Missing {
+                model: request.model.to_owned(),
+                device: name.clone(),
+            });
+        }
+        if members.contains(&member) {
+            return Err(invalid(request, &format!("`{key}` names \"{name}\" twice")));
+        }
+        members.push(member);
+    }
+    Ok(members)
+}
+
+fn invalid(request: &Request, fault: &str) -> Refusal {
+    Refusal::Invalid(match request.policy_name {
+        Some(name) => format!("in policy \"{name}\", {fault}"),
+        None => format!("in the policy, {fault}"),
+    })
+}
