@@ -13,6 +13,16 @@ pub enum CacheType {
     Q4_0,
 }
 
+impl CacheType {
+    pub(crate) fn raw(self) -> sys::ggml_type {
+        match self {
+            Self::F16 => sys::GGML_TYPE_F16,
+            Self::Q8_0 => sys::GGML_TYPE_Q8_0,
+            Self::Q4_0 => sys::GGML_TYPE_Q4_0,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct ContextOptions {
     /// Tokens, shared by all sequences. The engine rounds it up to a multiple of 256.
@@ -77,11 +87,7 @@ pub struct Context<'m> {
 
 impl<'m> Context<'m> {
     pub fn new(model: &'m Model, options: &ContextOptions) -> Result<Self> {
-        let cache = match options.cache {
-            CacheType::F16 => sys::GGML_TYPE_F16,
-            CacheType::Q8_0 => sys::GGML_TYPE_Q8_0,
-            CacheType::Q4_0 => sys::GGML_TYPE_Q4_0,
-        };
+        let cache = options.cache.raw();
         let parameters = sys::llama_context_params {
             n_ctx: options.context,
             n_batch: options.batch,

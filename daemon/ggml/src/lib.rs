@@ -14,6 +14,7 @@ mod model;
 mod quantize;
 mod runtime;
 mod sampler;
+mod standin;
 mod template;
 mod vocab;
 
@@ -24,6 +25,7 @@ pub use model::{LoadMode, Model, ModelOptions, Weight};
 pub use quantize::{Quant, quantize};
 pub use runtime::init;
 pub use sampler::{Sampler, SamplerOptions};
+pub use standin::{StandIn, StateTensor};
 pub use template::Template;
 pub use vocab::{ControlToken, Token, Vocab};
 

@@ -134,6 +134,12 @@ impl Model {
         unsafe { sys::llama_model_n_layer(self.raw()) as u32 }
     }
 
+    /// The layers that a split counts, before the output: prediction heads are among them.
+    pub fn placed_layers(&self) -> u32 {
+        // SAFETY: the model is live.
+        self.layers() + unsafe { sys::llama_model_n_layer_nextn(self.raw()) as u32 }
+    }
+
     /// The context that it was trained for.
     pub fn trained_context(&self) -> u32 {
         // SAFETY: the model is live.
