@@ -1,0 +1,169 @@
+//! Small machines and models, with sizes in MiB.
+
+use berth_api::Place;
+use berth_plan::{
+    Compute, ContextWish, Device, DeviceAddress, DeviceKind, Experts, Host, KvType, Layer, Machine,
+    Margins, Planned, Policy, Refusal, Request, Sample, Shortfall, Survey, Weight, Wishes,
+};
+
+pub const MIB: u64 = 1 << 20;
+pub const CONTEXT: u32 = 8192;
+pub const EXPERTS: u32 = 16;
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub machine: Machine,
+    pub policy: Policy,
+    pub wishes: Wishes,
+    pub survey: Survey,
+}
+
+impl Case {
+    /// Discrete cards named `a`, `b` and so on, beside a large host.
+    pub fn new(survey: Survey, budgets: &[u64]) -> Self {
+        let devices = ('a'..).zip(budgets).map(|(name, budget)| Device {
+            name: name.to_string(),
+            address: DeviceAddress::Local {
+                name: format!("GPU{name}"),
+                pci: None,
+            },
+            kind: DeviceKind::Discrete,
+            unified: false,
+            memory: budget * MIB,
+            budget: budget * MIB,
+        });
+        Self {
+            machine: Machine {
+                host: Host {
+                    budget: 65536 * MIB,
+                    pin_cap: 16384 * MIB,
+                },
+                devices: devices.collect(),
+            },
+            policy: Policy::default(),
+            wishes: Wishes {
+                context: ContextWish::Tokens(CONTEXT),
+                ..Wishes::default()
+            },
+            survey,
+        }
+    }
+
+    pub fn integrate(&mut self, device: usize) {
+        let device = &mut self.machine.devices[device];
+        (device.kind, device.unified) = (DeviceKind::Integrated, true);
+    }
+
+    pub fn plan_with(&self, margins: &Margins) -> Result<Planned, Refusal> {
+        let request = Request {
+            model: "qwen",
+            policy_name: Some("split"),
+            machine: &self.machine,
+            policy: &self.policy,
+            wishes: self.wishes,
+            survey: &self.survey,
+        };
+        berth_plan::plan(&request, margins)
+    }
+
+    pub fn plan(&self) -> Result<Planned, Refusal> {
+        self.plan_with(&Margins::default())
+    }
+
+    #[track_caller]
+    pub fn shortfall(&self) -> Shortfall {
+        match self.plan() {
+            Err(Refusal::DoesNotFit(shortfall)) => *shortfall,
+            other => panic!("expected a shortfall, got {other:?}"),
+        }
+    }
+}
+
+pub fn pool(names: &[&str]) -> Option<Vec<String>> {
+    Some(names.iter().map(|name| name.to_string()).collect())
+}
+
+pub fn names(planned: &Planned) -> Vec<&str> {
+    let devices = planned.plan.devices.iter();
+    devices.map(|place| place.name.as_str()).collect()
+}
+
+pub fn places(planned: &Planned) -> impl Iterator<Item = &Place> {
+    [&planned.plan.host]
+        .into_iter()
+        .chain(&planned.plan.devices)
+}
+
+#[track_caller]
+pub fn assert_notes(planned: &Planned, part: &str) {
+    let notes = &planned.plan.notes;
+    assert!(notes.iter().any(|note| note.contains(part)), "{notes:#?}");
+}
+
+/// One layer's matrices, state at [`CONTEXT`], and experts.
+#[derive(Clone, Debug)]
+pub struct Sketch {
+    pub matrices: Vec<u64>,
+    pub state: u64,
+    pub experts: u64,
+}
+
+/// Layers of one matrix and 20 MiB of state each.
+pub fn alike(count: usize, weights: u64, experts: u64) -> Survey {
+    let layer = Sketch {
+        matrices: vec![weights],
+        state: 20,
+        experts,
+    };
+    survey(&vec![layer; count])
+}
+
+/// The output weighs 10 MiB, as does the input, and a device's compute buffer is 30 MiB.
+pub fn survey(sketches: &[Sketch]) -> Survey {
+    let weight = |name, mib| Weight {
+        name,
+        bytes: mib * MIB,
+        movable: true,
+    };
+    let layers = sketches.iter().enumerate().map(|(layer, sketch)| Layer {
+        weights: (sketch.matrices.iter().enumerate())
+            .map(|(n, &mib)| weight(format!("blk.{layer}.m{n}.weight"), mib))
+            .collect(),
+        experts: (sketch.experts > 0).then_some(Experts {
+            count: EXPERTS,
+            bytes: sketch.experts * MIB,
+            layout: sketch.experts as u32,
+            width: 256,
+            inner_width: 128,
+        }),
+    });
+    let output = Layer {
+        weights: vec![weight("output.weight".into(), 10)],
+        experts: None,
+    };
+    let types = [(KvType::F16, 64), (KvType::Q8_0, 34), (KvType::Q4_0, 18)];
+    let samples = types.into_iter().flat_map(|(kv, block)| {
+        [512, CONTEXT].map(|context| Sample {
+            context,
+            kv,
+            state: (sketches.iter().map(|sketch| sketch.state).chain([0]))
+                .map(|mib| mib * MIB * block / 64 * u64::from(context) / u64::from(CONTEXT))
+                .collect(),
+            compute: Compute {
+                layers: 30 * MIB,
+                output: 5 * MIB,
+                experts: 8 * MIB,
+                inputs: 2 * MIB,
+            },
+        })
+    });
+    Survey {
+        trained_context: 8 * CONTEXT,
+        layers: layers.chain([output]).collect(),
+        input: 10 * MIB,
+        logits: MIB,
+        experts_used: 2,
+        samples: samples.collect(),
+        ..Survey::default()
+    }
+}
