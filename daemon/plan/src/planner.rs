@@ -78,8 +78,8 @@ impl<'a> Planner<'a> {
 
     fn attempt(&self, context: u32) -> Option<Planned> {
         let task = self.task(context)?;
-        let layout = arrange(&task, &Reserved::new(&task)).ok()?;
-        Some(layout.finish())
+        let reserved = Reserved::new(&task);
+        Some(arrange(&task, &reserved).ok()?.finish())
     }
 
     /// The largest context up to `limit` whose plan is `good`.

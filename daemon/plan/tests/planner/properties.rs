@@ -50,7 +50,7 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn cases()(devices in 0..=4usize, experts: bool)(
+    fn cases()(devices in 0..=4usize, experts in any::<bool>())(
         budgets in vec(0..600u64, devices),
         policy in policies(devices),
         sketches in sketches(8, experts),
