@@ -1,7 +1,7 @@
 //! A GPU that is not there, for dry runs: it takes every operation and only notes sizes.
 
 use std::collections::HashMap;
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
 
@@ -40,8 +40,13 @@ impl StateTensor {
     }
 }
 
-/// By address, as some models repeat a name in several caches.
-type Seen = Mutex<HashMap<usize, StateTensor>>;
+/// The context of a stand-in's buffer type.
+#[derive(Debug)]
+struct Memory {
+    name: &'static CStr,
+    /// By address, as some models repeat a name in several caches.
+    seen: Mutex<HashMap<usize, StateTensor>>,
+}
 
 /// Its few bytes are never freed, since the engine expects devices to last.
 ///
@@ -50,23 +55,27 @@ type Seen = Mutex<HashMap<usize, StateTensor>>;
 #[derive(Clone, Copy, Debug)]
 pub struct StandIn {
     device: Device,
-    seen: &'static Seen,
+    memory: &'static Memory,
 }
 
-impl Default for StandIn {
-    fn default() -> Self {
-        let seen: &'static Seen = Box::leak(Box::default());
+impl StandIn {
+    /// The engine tells memories apart by name, so each stand-in of a model needs its own.
+    pub fn new(memory_name: &'static CStr) -> Self {
+        let memory: &'static Memory = Box::leak(Box::new(Memory {
+            name: memory_name,
+            seen: Mutex::default(),
+        }));
         let device = Box::into_raw(Box::default());
         let buffer_type = Box::into_raw(Box::new(sys::ggml_backend_buffer_type {
             iface: sys::ggml_backend_buffer_type_i {
-                get_name: Some(name),
+                get_name: Some(name_of_memory),
                 alloc_buffer: Some(allocate),
                 get_alignment: Some(alignment),
                 get_alloc_size: Some(note_size),
                 ..Default::default()
             },
             device,
-            context: std::ptr::from_ref(seen).cast_mut().cast(),
+            context: std::ptr::from_ref(memory).cast_mut().cast(),
         }));
         let registry = Box::into_raw(Box::new(sys::ggml_backend_reg {
             api_version: sys::GGML_BACKEND_API_VERSION as i32,
@@ -79,7 +88,7 @@ impl Default for StandIn {
         let iface = sys::ggml_backend_device_i {
             get_name: Some(name),
             get_description: Some(name),
-            get_memory: Some(memory),
+            get_memory: Some(free_and_total),
             get_type: Some(kind),
             get_props: Some(properties),
             init_backend: Some(start),
@@ -97,11 +106,9 @@ impl Default for StandIn {
             };
             Device::from_raw(device).expect("a box is not null")
         };
-        Self { device, seen }
+        Self { device, memory }
     }
-}
 
-impl StandIn {
     pub fn device(self) -> Device {
         self.device
     }
@@ -114,7 +121,11 @@ impl StandIn {
     /// The state that it was asked to size since the last call. [`crate::Context::memory_use`]
     /// asks for all of it.
     pub fn take_state(self) -> Vec<StateTensor> {
-        let mut seen = self.seen.lock().expect("nothing panics under this lock");
+        let mut seen = self
+            .memory
+            .seen
+            .lock()
+            .expect("nothing panics under this lock");
         seen.drain().map(|(_, tensor)| tensor).collect()
     }
 }
@@ -137,6 +148,11 @@ extern "C" fn name<T>(_: *mut T) -> *const c_char {
     c"StandIn".as_ptr()
 }
 
+unsafe extern "C" fn name_of_memory(buffer_type: sys::ggml_backend_buffer_type_t) -> *const c_char {
+    // SAFETY: the engine passes our buffer type, whose context is a `Memory`.
+    unsafe { (*(*buffer_type).context.cast::<Memory>()).name.as_ptr() }
+}
+
 extern "C" fn alignment(_: sys::ggml_backend_buffer_type_t) -> usize {
     ALIGNMENT
 }
@@ -146,13 +162,13 @@ unsafe extern "C" fn note_size(
     buffer_type: sys::ggml_backend_buffer_type_t,
     raw: *const sys::ggml_tensor,
 ) -> usize {
-    // SAFETY: the engine passes our buffer type, whose context is a `Seen`, and a live tensor.
+    // SAFETY: the engine passes our buffer type, whose context is a `Memory`, and a live tensor.
     unsafe {
-        let (seen, tensor) = (&*(*buffer_type).context.cast::<Seen>(), &*raw);
+        let (memory, tensor) = (&*(*buffer_type).context.cast::<Memory>(), &*raw);
         let name = owned(tensor.name.as_ptr());
         if tensor.op == sys::GGML_OP_NONE
             && let Some((_, layer)) = name.rsplit_once("_l")
-            && let (Ok(layer), Ok(mut seen)) = (layer.parse(), seen.lock())
+            && let (Ok(layer), Ok(mut seen)) = (layer.parse(), memory.seen.lock())
         {
             let state = StateTensor {
                 layer,
@@ -191,7 +207,11 @@ unsafe extern "C" fn allocate(
     unsafe { sys::ggml_backend_buffer_init(buffer_type, iface, null_mut(), size) }
 }
 
-unsafe extern "C" fn memory(_: sys::ggml_backend_dev_t, free: *mut usize, total: *mut usize) {
+unsafe extern "C" fn free_and_total(
+    _: sys::ggml_backend_dev_t,
+    free: *mut usize,
+    total: *mut usize,
+) {
     // SAFETY: the engine passes two places to write to.
     unsafe { (*free, *total) = (usize::MAX, usize::MAX) };
 }

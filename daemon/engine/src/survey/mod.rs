@@ -22,7 +22,6 @@ pub enum Error {
 }
 
 /// A stand-in for each kind of work, so that each kind's compute buffer is measured apart.
-#[derive(Default)]
 struct StandIns {
     layers: StandIn,
     output: StandIn,
@@ -33,7 +32,11 @@ struct StandIns {
 /// `path` is any shard.
 pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
     let files = ModelFiles::open(path)?;
-    let stand_ins = StandIns::default();
+    let stand_ins = StandIns {
+        layers: StandIn::new(c"layers"),
+        output: StandIn::new(c"output"),
+        experts: StandIn::new(c"experts"),
+    };
     // Without a count the engine refuses the file, and says why.
     let blocks = most(&files, "block_count").min(u16::MAX.into());
     let mut model = lay_out(&files, &stand_ins, blocks)?;
