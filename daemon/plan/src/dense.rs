@@ -10,8 +10,8 @@ use crate::{HOST, Strategy};
 pub struct Dense<'a> {
     pub task: &'a Task<'a>,
     pub devices: &'a [usize],
-    /// What the host keeps for the executor.
-    pub reserved: &'a Load,
+    /// The host keeps room for the executor.
+    pub executor: bool,
     /// Each layer takes its experts along.
     pub with_experts: bool,
     /// Devices that get only what the others cannot hold, to leave them room for experts.
@@ -26,11 +26,11 @@ pub struct Lack {
 }
 
 impl<'a> Dense<'a> {
-    pub fn new(task: &'a Task<'a>, devices: &'a [usize], reserved: &'a Load) -> Self {
+    pub fn new(task: &'a Task<'a>, devices: &'a [usize], executor: bool) -> Self {
         Self {
             task,
             devices,
-            reserved,
+            executor,
             with_experts: false,
             spared: &[],
         }
@@ -56,7 +56,7 @@ impl<'a> Dense<'a> {
     pub fn lack(&self) -> Lack {
         let task = self.task;
         let all = task.sizes.all();
-        let start = |count| Layout::new(task, count, self.reserved);
+        let start = |count| Layout::new(task, count, self.executor);
         let host_layers = match task.pools.spill {
             true => all.clone().find(|&n| self.cut(&start(n)).is_some()),
             false => Some(0),
@@ -84,7 +84,7 @@ impl<'a> Dense<'a> {
     }
 
     fn host_with(&self, layers: usize) -> Option<Layout<'a>> {
-        let layout = Layout::new(self.task, layers, self.reserved);
+        let layout = Layout::new(self.task, layers, self.executor);
         layout.pool_room().map(|_| layout)
     }
 
@@ -118,12 +118,10 @@ impl<'a> Dense<'a> {
 
     fn bytes(&self, run: &Run) -> u64 {
         let sizes = &self.task.sizes;
-        match sizes.experts.of(run) {
-            experts @ 1.. if self.with_experts => {
-                let buffer = sizes.compute.experts.saturating_sub(sizes.buffer_for(run));
-                sizes.dense(run) + experts + buffer
-            }
-            _ => sizes.dense(run),
+        if self.with_experts {
+            sizes.with_experts(run, run)
+        } else {
+            sizes.dense(run)
         }
     }
 

@@ -15,7 +15,7 @@ const LUXURY: u64 = 4;
 /// Puts every layer's experts on `hot` as plain engine tensors, if they fit.
 pub fn whole<'a>(mut layout: Layout<'a>, hot: &[usize]) -> Option<Layout<'a>> {
     let sizes = &layout.task.sizes;
-    layout.host.scratch = 0;
+    (layout.host.scratch, layout.host.cold) = (0, 0);
     let rooms = layout.rooms(hot);
     let share = |lane: usize, run: &Run| {
         let load = &layout.loads[hot[lane]];

@@ -121,8 +121,8 @@ pub struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    /// Empty devices, and a host that runs the first `host_layers` and keeps `reserved`.
-    pub fn new(task: &'a Task<'a>, host_layers: usize, reserved: &Load) -> Self {
+    /// Empty devices, and a host that runs the first `host_layers` and may keep room for the executor.
+    pub fn new(task: &'a Task<'a>, host_layers: usize, executor: bool) -> Self {
         let (sizes, survey) = (&task.sizes, task.sizes.survey);
         let mut host = Load::running(0..host_layers, sizes);
         host.weights += survey.input;
@@ -130,7 +130,13 @@ impl<'a> Layout<'a> {
             host.weights -= survey.tied;
         }
         host.buffer += sizes.compute.inputs + survey.logits;
-        (host.scratch, host.cold) = (reserved.scratch, reserved.cold);
+        if executor {
+            host.scratch = sizes.scratch;
+            if !task.request.wishes.mmap {
+                // The executor's tensors are read whole, whichever device has a copy.
+                host.cold = sizes.all_experts();
+            }
+        }
         Self {
             task,
             host,

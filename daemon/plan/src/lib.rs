@@ -15,6 +15,7 @@ mod cut;
 mod dense;
 mod experts;
 mod found;
+mod joint;
 mod layout;
 mod machine;
 mod notes;

@@ -2,12 +2,12 @@
 
 use crate::cut::first_where;
 use crate::dense::{Dense, Lack};
-use crate::layout::{Layout, Load, Task};
+use crate::layout::{Layout, Task};
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
     CONTEXT_STEP, ContextWish, KvType, Machine, Margins, Planned, Policy, Refusal, Shortfall,
-    Survey, Wishes, experts, notes,
+    Survey, Wishes, experts, joint, notes,
 };
 
 /// `context = "max"` gives up no more speed than the model has to at this context.
@@ -48,8 +48,7 @@ pub fn plan(request: &Request, margins: &Margins) -> Result<Planned, Refusal> {
             "{model} was not surveyed with context = {context} and kv = \"{kv}\""
         ))
     })?;
-    let reserved = Reserved::new(&task);
-    match arrange(&task, &reserved) {
+    match arrange(&task) {
         Ok(layout) => {
             let mut planned = layout.finish();
             planned.plan.notes = notes::explain(&layout, &planned);
@@ -78,8 +77,7 @@ impl<'a> Planner<'a> {
 
     fn attempt(&self, context: u32) -> Option<Planned> {
         let task = self.task(context)?;
-        let reserved = Reserved::new(&task);
-        Some(arrange(&task, &reserved).ok()?.finish())
+        Some(arrange(&task).ok()?.finish())
     }
 
     /// The largest context up to `limit` whose plan is `good`.
@@ -133,80 +131,60 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// What the host keeps for the executor, in each arrangement.
-struct Reserved {
-    nothing: Load,
-    /// Also held back while experts are placed apart from their layers. That search can miss a
-    /// fit, and then the executor has to be able to step in.
-    scratch: Load,
-    executor: Load,
-}
-
-impl Reserved {
-    fn new(task: &Task) -> Self {
-        let scratch = Load {
-            scratch: task.sizes.scratch,
-            ..Load::default()
-        };
-        let mut executor = scratch.clone();
-        if !task.request.wishes.mmap {
-            // The executor's tensors are read whole, whichever device has a copy.
-            executor.cold = task.sizes.all_experts();
-        }
-        Self {
-            nothing: Load::default(),
-            scratch,
-            executor,
-        }
-    }
-}
-
-fn arrange<'a>(task: &'a Task<'a>, reserved: &'a Reserved) -> Result<Layout<'a>, Lack> {
-    let experts = task.sizes.all_experts();
+fn arrange<'a>(task: &'a Task<'a>) -> Result<Layout<'a>, Lack> {
     let hot_limit = task.request.policy.hot_budget.unwrap_or(u64::MAX);
-    if (1..=hot_limit).contains(&experts)
-        && let Some(layout) = with_whole_experts(task, reserved)
-    {
-        return Ok(layout);
-    }
+    let may_lie_whole = (1..=hot_limit).contains(&task.sizes.all_experts());
+    let mut choices = task.pools.choices().filter(|_| may_lie_whole);
+    choices
+        .find_map(|(dense, hot)| with_whole_experts(task, dense, hot))
+        .or_else(|| with_executor(task))
+        .or_else(|| may_lie_whole.then(|| joint::search(task))?)
+        .ok_or_else(|| Dense::new(task, task.pools.dense.all(), true).lack())
+}
 
+/// Every expert in the hot pool, so that the executor has nothing to do.
+fn with_whole_experts<'a>(
+    task: &'a Task<'a>,
+    devices: &'a [usize],
+    hot: &'a [usize],
+) -> Option<Layout<'a>> {
+    let shared = devices.iter().filter(|d| hot.contains(d)).count();
+    let together = Dense {
+        with_experts: true,
+        ..Dense::new(task, devices, false)
+    };
+    let apart = |dense: Dense<'a>| {
+        let layout = if devices == task.pools.dense.all() {
+            dense.anyhow()
+        } else {
+            dense.on_devices()
+        };
+        experts::whole(layout?, hot)
+    };
+    // On shared devices a larger budget can move the dense cut into the experts' way. The executor
+    // has to be able to step in then, or more memory would turn a fit into a refusal.
+    let dense = Dense::new(task, devices, shared > 0);
+    let same_pool = shared == devices.len() && shared == hot.len();
+    (same_pool.then(|| together.on_devices()).flatten())
+        .or_else(|| apart(dense))
+        .or_else(|| apart(sparing(dense, hot)?))
+}
+
+/// The dense layers on the fewest devices, and any experts in the executor's tiers.
+fn with_executor<'a>(task: &'a Task<'a>) -> Option<Layout<'a>> {
     let pools = task.pools;
-    let on = |devices| Dense::new(task, devices, &reserved.executor);
+    let on = |devices| Dense::new(task, devices, true);
     let widest = on(pools.dense.all());
     let fewest = pools.dense.choices().find_map(|set| on(set).on_devices());
-    let layout = (fewest.or_else(|| widest.anyhow())).ok_or_else(|| widest.lack())?;
-    if experts == 0 {
-        return Ok(layout);
+    let layout = fewest.or_else(|| widest.anyhow())?;
+    if task.sizes.all_experts() == 0 {
+        return Some(layout);
     }
     let cached = |layout: &Layout| layout.sum(|load| load.cache);
     let even = experts::tiers(layout);
     let spared = sparing(widest, pools.hot.all()).and_then(|dense| dense.on_devices());
     let spared = spared.map(experts::tiers);
-    Ok(spared.filter(|s| cached(s) > cached(&even)).unwrap_or(even))
-}
-
-/// Every expert in the hot pool, so that the executor has nothing to do.
-fn with_whole_experts<'a>(task: &'a Task<'a>, reserved: &'a Reserved) -> Option<Layout<'a>> {
-    task.pools.choices().find_map(|(devices, hot)| {
-        let same_pool = devices.len() == hot.len() && devices.iter().all(|d| hot.contains(d));
-        let together = Dense {
-            with_experts: true,
-            ..Dense::new(task, devices, &reserved.nothing)
-        };
-        let apart = |dense: Dense<'a>| {
-            let is_widest = devices == task.pools.dense.all();
-            let layout = if is_widest {
-                dense.anyhow()
-            } else {
-                dense.on_devices()
-            };
-            experts::whole(layout?, hot)
-        };
-        let dense = Dense::new(task, devices, &reserved.scratch);
-        (same_pool.then(|| together.on_devices()).flatten())
-            .or_else(|| apart(dense))
-            .or_else(|| apart(sparing(dense, hot)?))
-    })
+    Some(spared.filter(|s| cached(s) > cached(&even)).unwrap_or(even))
 }
 
 /// The cut that leaves the hot pool the most room, where only some dense devices are in it.

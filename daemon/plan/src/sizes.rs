@@ -86,6 +86,15 @@ impl<'a> Sizes<'a> {
         self.weights_for(run) + self.state.of(run) + self.buffer_for(run)
     }
 
+    /// All that a device takes for these layers and the whole experts of those.
+    pub fn with_experts(&self, layers: &Run, experts: &Run) -> u64 {
+        let buffer = self.compute.experts.saturating_sub(self.buffer_for(layers));
+        match self.experts.of(experts) {
+            0 => self.dense(layers),
+            bytes => self.dense(layers) + bytes + buffer,
+        }
+    }
+
     fn has_layer(&self, run: &Run) -> bool {
         run.start < run.end.min(self.output())
     }

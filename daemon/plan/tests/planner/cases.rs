@@ -158,6 +158,16 @@ fn the_dense_cut_leaves_room_for_experts() {
 }
 
 #[test]
+fn layers_and_experts_share_devices_where_the_host_has_no_room_for_the_executor() {
+    let mut case = Case::new(alike(4, 80, 160), &[500, 620]);
+    (case.wishes.mmap, case.machine.host.budget) = (false, 100 * MIB);
+    let planned = case.plan().unwrap();
+    let experts = places(&planned).map(|place| place.expert_layers.len());
+    assert_eq!((experts.sum::<usize>(), planned.plan.host.cold), (4, 0));
+    assert_eq!(planned.over_budget(), None);
+}
+
+#[test]
 fn a_hot_budget_is_shared_by_the_pool_and_the_host_holds_the_rest() {
     let mut case = Case::new(alike(24, 5, 32), &[4000, 4000]);
     (case.policy.dense, case.policy.hot) = (pool(&[HOST]), pool(&["a", "b"]));
