@@ -1,6 +1,31 @@
 //! What runs in `berthd`'s children: probe, survey, pull and the batching loop.
 
+mod channel;
+mod child;
+mod lend;
+pub mod load;
 pub mod probe;
 pub mod protocol;
 pub mod pull;
+mod serve;
 pub mod survey;
+
+pub use child::run_child;
+pub use lend::lend;
+
+/// Why a model could not be loaded or go on, or a device not be lent.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] berth_store::FileError),
+    #[error(transparent)]
+    Engine(#[from] berth_ggml::Error),
+    #[error(transparent)]
+    Experts(#[from] berth_experts::Error),
+    #[error(transparent)]
+    Pin(#[from] berth_pin::Error),
+    #[error(transparent)]
+    DeviceId(#[from] berth_plan::InvalidDeviceId),
+    #[error("device {0:?} was not found; `ctl devices` lists those that are there")]
+    NoDevice(String),
+}

@@ -240,6 +240,7 @@ impl<'a> Layout<'a> {
                 devices: (self.used())
                     .map(|(device, load)| load.placement(device))
                     .collect(),
+                host_scratch: self.host.scratch,
                 pin,
             },
             host: HostFacts {

@@ -47,6 +47,8 @@ pub struct Placement {
     pub host_layers: u32,
     /// In the order of the plan's devices.
     pub devices: Vec<DevicePlacement>,
+    /// Bytes for the executor's activations on the host, counted in its `compute`.
+    pub host_scratch: u64,
     pub pin: PinDemand,
 }
 
@@ -99,7 +101,8 @@ pub struct Usage {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlaceUsage {
-    /// The engine's tensors, those of `expert_layers` included, and never the executor's.
+    /// The engine's tensors, those of `expert_layers` and lazily read tables included, and
+    /// never the executor's.
     pub weights: u64,
     pub state: u64,
     /// The engine's compute buffer, `scratch` and `stream`.

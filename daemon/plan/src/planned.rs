@@ -59,7 +59,11 @@ impl Planned {
             };
             record(place, used, whole);
         }
-        record(&mut measured.plan.host, &usage.host, 0);
+        let host = PlaceUsage {
+            weights: usage.host.weights.saturating_sub(self.host.lazy),
+            ..usage.host
+        };
+        record(&mut measured.plan.host, &host, 0);
         measured.settle_host();
         measured
     }

@@ -75,7 +75,7 @@ fn lay_out(files: &ModelFiles, stand_ins: &StandIns, layers: u32) -> berth_ggml:
 }
 
 /// A number in the header, or the largest where each layer has its own.
-fn most(files: &ModelFiles, key: &str) -> u32 {
+pub(crate) fn most(files: &ModelFiles, key: &str) -> u32 {
     let number = match files.metadata().of_architecture(key) {
         Some(Value::Array(by_layer)) => by_layer.iter().filter_map(Value::as_u64).max(),
         value => value.and_then(Value::as_u64),

@@ -1,0 +1,216 @@
+//! Carries a placement out, for real or as a dry run.
+
+mod usage;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use berth_experts::{Adapters, Executor, Held, Site, Streaming, expert_layer, expert_pattern};
+use berth_ggml::{CacheType, Context, ContextOptions, Device, LoadMode, Model, ModelOptions};
+use berth_pin::{Backing, Lease, Registrar};
+use berth_plan::{DeviceAddress, KvType, Placement, Usage};
+use berth_store::ModelFiles;
+
+use crate::Error;
+use crate::protocol::Tuning;
+
+impl Tuning {
+    pub(crate) fn pins(self) -> Lease {
+        Lease {
+            bytes: self.lease,
+            register: self.register,
+        }
+    }
+}
+
+/// A model's weights in their places.
+pub struct Placed {
+    pub model: Model,
+    pub files: ModelFiles,
+    placement: Placement,
+    mode: LoadMode,
+    /// In the order of the placement's.
+    devices: Vec<Device>,
+    adapters: Adapters,
+}
+
+/// How the executor of a [`Placed`] model runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Running<'p> {
+    pub threads: u32,
+    pub tuning: Tuning,
+    pub streaming: Streaming,
+    /// Without one, heat is not kept.
+    pub heat_dir: Option<&'p Path>,
+}
+
+pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device, Error> {
+    match address {
+        DeviceAddress::Remote(endpoint) => Ok(Device::remote(endpoint)?),
+        DeviceAddress::Local { name, pci } => (Device::local().into_iter())
+            .find(|device| {
+                device.name() == *name && (pci.is_none() || device.pci_address() == *pci)
+            })
+            .ok_or_else(|| Error::NoDevice(label.to_owned())),
+    }
+}
+
+/// What the placement would take, on the real devices.
+pub fn check(path: &Path, placement: &Placement) -> Result<Usage, Error> {
+    let placed = Placed::load(path, placement, LoadMode::DryRun, false, &mut |_| {})?;
+    let held = berth_experts::dry_run(&placed.adapters, &placed.model, &placed.sites())?;
+    Ok(placed.usage(&placed.context(1)?, &held))
+}
+
+impl Placed {
+    /// `repack` lets the CPU keep the dense layers in a layout of its own, which is faster and
+    /// rounds differently.
+    pub fn load(
+        path: &Path,
+        placement: &Placement,
+        mode: LoadMode,
+        repack: bool,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Self, Error> {
+        let files = ModelFiles::open(path)?;
+        let devices = (placement.devices.iter())
+            .map(|share| open_device(&share.name, &share.address))
+            .collect::<Result<Vec<_>, _>>()?;
+
+        let mut options = ModelOptions {
+            mode,
+            repack,
+            ..ModelOptions::default()
+        };
+        let mut executor_layers: BTreeSet<u32> = files
+            .tensors()
+            .iter()
+            .filter_map(|tensor| expert_layer(&tensor.name))
+            .collect();
+        for (share, &device) in placement.devices.iter().zip(&devices) {
+            if !share.expert_layers.is_empty() {
+                options
+                    .overrides
+                    .push((expert_pattern(&share.expert_layers), device.buffer_type()));
+                executor_layers.retain(|layer| !share.expert_layers.contains(layer));
+            }
+            if !share.tensors.is_empty() {
+                // The engine's tensor names hold no other character that a pattern would read.
+                options.overrides.push((
+                    format!("^({})$", share.tensors.join("|").replace('.', r"\.")),
+                    device.buffer_type(),
+                ));
+            }
+            // A device that serves only the executor is none of the scheduler's business.
+            if share.dense_layers > 0
+                || !share.expert_layers.is_empty()
+                || !share.tensors.is_empty()
+            {
+                options.devices.push((device, share.dense_layers));
+            }
+        }
+        let layers = placement.host_layers
+            + placement
+                .devices
+                .iter()
+                .map(|share| share.dense_layers)
+                .sum::<u32>();
+        let adapters = Adapters::install(&mut options, &Vec::from_iter(executor_layers), layers);
+        let model = Model::load(files.path(), &options, progress)?;
+        Ok(Self {
+            model,
+            files,
+            placement: placement.clone(),
+            mode,
+            devices,
+            adapters,
+        })
+    }
+
+    pub fn context(&self, threads: u32) -> Result<Context<'_>, Error> {
+        let shape = self.placement.shape;
+        let options = ContextOptions {
+            context: shape.context,
+            sequences: shape.parallel,
+            batch: shape.batch,
+            cache: cache_type(shape.kv),
+            threads,
+        };
+        Ok(Context::new(&self.model, &options)?)
+    }
+
+    fn sites(&self) -> Vec<Site> {
+        (self.placement.devices.iter().zip(&self.devices))
+            .map(|(share, &device)| Site {
+                name: share.name.clone(),
+                device,
+                hot: share.hot_cache,
+                cold: share
+                    .cold
+                    .iter()
+                    .map(|run| (run.layer, run.experts.clone()))
+                    .collect(),
+                scratch: share.scratch,
+                stream: share.stream,
+            })
+            .collect()
+    }
+
+    /// The context may run steps for as long as the result lives.
+    pub fn executor(
+        &self,
+        context: &Context,
+        running: Running,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Executor<'_>, Error> {
+        let sites = self.sites();
+        let cuda_ordinal = |site: &Site| site.device.name().strip_prefix("CUDA")?.parse().ok();
+        let readers: Vec<u32> = sites
+            .iter()
+            .filter(|site| site.hot + site.stream > 0)
+            .filter_map(cuda_ordinal)
+            .collect();
+        let heat_file = |folder: &Path| {
+            self.files
+                .content_key()
+                .map(|key| folder.join(key + ".json"))
+        };
+        let options = berth_experts::Options {
+            sites,
+            threads: running.threads,
+            host_scratch: self.placement.host_scratch,
+            experts_used: crate::survey::most(&self.files, "expert_used_count"),
+            backing: if self.mode == LoadMode::Map {
+                Backing::File
+            } else {
+                Backing::Anonymous
+            },
+            engine_pins: usage::engine_pins(self, context),
+            cuda: (!readers.is_empty())
+                .then(|| Registrar::new(&readers))
+                .transpose()?,
+            lease: running.tuning.pins(),
+            frozen: running.tuning.frozen,
+            streaming: running.streaming,
+            heat_file: running.heat_dir.map(heat_file).transpose()?,
+        };
+        Ok(Executor::start(
+            &self.adapters,
+            &self.model,
+            options,
+            progress,
+        )?)
+    }
+
+    pub fn usage(&self, context: &Context, held: &Held) -> Usage {
+        usage::measure(self, context, held)
+    }
+}
+
+pub(crate) fn cache_type(kv: KvType) -> CacheType {
+    match kv {
+        KvType::F16 => CacheType::F16,
+        KvType::Q8_0 => CacheType::Q8_0,
+        KvType::Q4_0 => CacheType::Q4_0,
+    }
+}

@@ -1,0 +1,93 @@
+//! Adds up what a placed model takes in each place.
+
+use berth_experts::Held;
+use berth_ggml::{BufferType, Context, LoadMode};
+use berth_plan::{PlaceUsage, Usage};
+
+use super::Placed;
+
+/// The host buffer that each step's logits are copied to.
+fn logits_bytes(placed: &Placed) -> u64 {
+    (placed.model.vocab().size() * size_of::<f32>()) as u64
+        * u64::from(placed.placement.shape.parallel)
+}
+
+pub(super) fn measure(placed: &Placed, context: &Context, held: &Held) -> Usage {
+    let placement = &placed.placement;
+    let devices = placement
+        .devices
+        .iter()
+        .enumerate()
+        .map(|(index, share)| PlaceUsage {
+            compute: share.scratch + share.stream,
+            hot_cache: held.hot[index],
+            cold: held.cold[index],
+            ..PlaceUsage::default()
+        });
+    let mut usage = Usage {
+        devices: devices.collect(),
+        host: PlaceUsage {
+            weights: host_weights(placed),
+            compute: placement.host_scratch + logits_bytes(placed),
+            // A copy cannot give back the pages of experts that a device holds.
+            cold: if placed.mode == LoadMode::Copy {
+                held.total
+            } else {
+                held.host
+            },
+            ..PlaceUsage::default()
+        },
+    };
+    for used in context.memory_use() {
+        let place = match device_of(placed, used.buffer_type) {
+            Some(index) => {
+                usage.devices[index].weights += used.weights;
+                &mut usage.devices[index]
+            }
+            None => &mut usage.host,
+        };
+        place.state += used.state;
+        place.compute += used.compute;
+    }
+    usage
+}
+
+fn device_of(placed: &Placed, buffer_type: BufferType) -> Option<usize> {
+    placed
+        .devices
+        .iter()
+        .position(|device| device.buffer_type() == buffer_type)
+}
+
+/// Counted by tensor, since a mapped buffer also spans whatever lies between its tensors.
+fn host_weights(placed: &Placed) -> u64 {
+    let on_host = placed.model.weights().into_iter().filter(|weight| {
+        weight.buffer_type() != placed.adapters.weights_type()
+            && device_of(placed, weight.buffer_type()).is_none()
+    });
+    on_host.map(|weight| weight.bytes()).sum()
+}
+
+/// The host's compute and logits buffers, which a GPU's back end page-locks by itself.
+pub(super) fn engine_pins(placed: &Placed, context: &Context) -> u64 {
+    let pinned_types: Vec<BufferType> = placed
+        .devices
+        .iter()
+        .filter_map(|device| device.pinned_buffer_type())
+        .collect();
+    let pinned = context
+        .memory_use()
+        .into_iter()
+        .filter(|used| pinned_types.contains(&used.buffer_type));
+    let buffers: u64 = pinned
+        .map(|used| used.weights + used.state + used.compute)
+        .sum();
+    let output = placed
+        .placement
+        .devices
+        .iter()
+        .rposition(|share| share.dense_layers > 0);
+    let pins_logits =
+        output.is_some_and(|index| placed.devices[index].pinned_buffer_type().is_some());
+    buffers + if pins_logits { logits_bytes(placed) } else { 0 }
+}

@@ -1,0 +1,259 @@
+//! The small ggml devices that feed the executor.
+//!
+//! A [`proxy`] wraps each GPU that runs dense layers, and an accelerator serves the layers that
+//! run on the host. A third device only owns the buffer type by which the executor's weights
+//! are known. None is registered with ggml, so they affect no other model in the process.
+
+mod host;
+mod proxy;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+use std::rc::{Rc, Weak};
+
+use berth_ggml::{Backend, BufferType, Device, ModelOptions, sys};
+
+use crate::dispatch::Dispatcher;
+use crate::region::{self, Region};
+use crate::tensor::{self, Tensor};
+use crate::weights::expert_pattern;
+use crate::{Error, Result};
+
+/// Joins the engine's devices for one model to its executor.
+pub struct Adapters(pub(crate) Rc<Link>);
+
+pub(crate) struct Link {
+    pub weights_type: BufferType,
+    /// For each layer, the device that runs its dense part; `None` is the host.
+    homes: Vec<Option<Device>>,
+    /// A proxy and the executor share one queue on a device, so that their work stays in order.
+    queues: RefCell<HashMap<Device, Rc<Backend>>>,
+    pub dispatcher: RefCell<Option<Dispatcher>>,
+    /// What the engine only hears of as a failed step.
+    pub error: RefCell<Option<Error>>,
+    /// The engine runs one graph for many steps, and gives each a new id when it changes.
+    parsed: RefCell<HashMap<u64, Rc<[Parsed]>>>,
+}
+
+struct Parsed {
+    /// A view of the engine's graph, with an id of its own so that a GPU can replay it.
+    graph: sys::ggml_cgraph,
+    region: Option<Region>,
+}
+
+const MOST_PARSED_GRAPHS: usize = 1024;
+
+impl Adapters {
+    /// Changes `options` so that the experts of `layers` go to the executor. `total_layers` counts
+    /// the output, as the options' devices do.
+    pub fn install(options: &mut ModelOptions, layers: &[u32], total_layers: u32) -> Self {
+        let on_devices = options
+            .devices
+            .iter()
+            .flat_map(|&(device, count)| (0..count).map(move |_| Some(device)));
+        let mut homes =
+            vec![None; (total_layers as usize).saturating_sub(on_devices.clone().count())];
+        homes.extend(on_devices);
+        let link = Rc::new(Link {
+            weights_type: host::weights_type(),
+            homes,
+            queues: RefCell::default(),
+            dispatcher: RefCell::default(),
+            error: RefCell::default(),
+            parsed: RefCell::default(),
+        });
+        let is_home = |place: Option<Device>| layers.iter().any(|&layer| link.home(layer) == place);
+        for (device, _) in options
+            .devices
+            .iter_mut()
+            .filter(|(device, _)| is_home(Some(*device)))
+        {
+            *device = proxy::device(*device, &link);
+        }
+        if is_home(None) {
+            options.devices.push((host::accelerator(&link), 0));
+        }
+        if !layers.is_empty() {
+            options
+                .overrides
+                .push((expert_pattern(layers), link.weights_type));
+        }
+        Self(link)
+    }
+
+    /// The buffer type of the weights that the executor owns.
+    pub fn weights_type(&self) -> BufferType {
+        self.0.weights_type
+    }
+}
+
+impl Link {
+    pub(crate) fn home(&self, layer: u32) -> Option<Device> {
+        self.homes.get(layer as usize).copied().flatten()
+    }
+
+    pub(crate) fn queue(&self, device: Device) -> Result<Rc<Backend>> {
+        if let Some(queue) = self.queues.borrow().get(&device) {
+            return Ok(queue.clone());
+        }
+        let queue = Rc::new(Backend::new(device, 1)?);
+        self.queues.borrow_mut().insert(device, queue.clone());
+        Ok(queue)
+    }
+
+    /// Runs a graph's regions, and hands what lies between them to `home`'s own back end.
+    ///
+    /// # Safety
+    /// `graph` is one that the engine is running, with memory for every tensor.
+    unsafe fn run(
+        &self,
+        graph: *mut sys::ggml_cgraph,
+        home: Option<(Device, &Backend)>,
+    ) -> Result<sys::ggml_status> {
+        let mut dispatcher = self.dispatcher.borrow_mut();
+        let dispatcher = dispatcher
+            .as_mut()
+            .expect("a step runs only while the executor does");
+        // SAFETY: the caller's promise.
+        for piece in unsafe { self.parse(graph, dispatcher) }?.iter() {
+            let mut graph = piece.graph;
+            match (&piece.region, home) {
+                (Some(region), _) => {
+                    dispatcher.run(region, &mut graph, home.map(|(device, _)| device))?
+                }
+                (None, Some((_, queue))) => {
+                    // SAFETY: a view of the running graph, whose tensors lie on this device.
+                    let status =
+                        unsafe { sys::ggml_backend_graph_compute_async(queue.raw(), &mut graph) };
+                    if status != sys::GGML_STATUS_SUCCESS {
+                        return Ok(status);
+                    }
+                }
+                (None, None) => unreachable!("the accelerator claims only regions"),
+            }
+        }
+        Ok(sys::GGML_STATUS_SUCCESS)
+    }
+
+    /// # Safety
+    /// As for [`Self::run`]. The result is valid while the engine runs a graph with this id.
+    unsafe fn parse(
+        &self,
+        graph: *mut sys::ggml_cgraph,
+        dispatcher: &Dispatcher,
+    ) -> Result<Rc<[Parsed]>> {
+        // SAFETY: the caller's promise.
+        let id = unsafe { (*graph).uid };
+        let mut known = self.parsed.borrow_mut();
+        if let Some(parsed) = known.get(&id).filter(|_| id != 0) {
+            return Ok(parsed.clone());
+        }
+        // SAFETY: the caller's promise.
+        let nodes = unsafe { tensor::nodes(graph) };
+        let parse = |piece: region::Piece| {
+            // SAFETY: the range lies within the graph.
+            let graph = unsafe {
+                let view =
+                    sys::ggml_graph_view(graph, piece.nodes.start as i32, piece.nodes.end as i32);
+                sys::ggml_cgraph {
+                    uid: sys::ggml_graph_next_uid(),
+                    ..view
+                }
+            };
+            let region = piece
+                .layer
+                .map(|layer| Region::parse(&nodes[piece.nodes], layer, &dispatcher.weights));
+            Ok(Parsed {
+                graph,
+                region: region.transpose()?,
+            })
+        };
+        let parsed: Rc<[Parsed]> = region::pieces(&nodes, self.weights_type)
+            .into_iter()
+            .map(parse)
+            .collect::<Result<_>>()?;
+        if known.len() >= MOST_PARSED_GRAPHS {
+            known.clear();
+        }
+        known.insert(id, parsed.clone());
+        Ok(parsed)
+    }
+}
+
+/// What the context of an adapter's device points to. Like every ggml device, it is never freed.
+struct Adapter {
+    link: Weak<Link>,
+    /// The GPU behind a proxy; `None` for the accelerator.
+    wrapped: Option<Device>,
+}
+
+impl Adapter {
+    fn into_device(self, iface: sys::ggml_backend_device_i) -> Device {
+        leak_device(iface, Box::into_raw(Box::new(self)).cast())
+    }
+
+    /// # Safety
+    /// `device` was made by [`Self::into_device`].
+    unsafe fn of(device: sys::ggml_backend_dev_t) -> &'static Self {
+        // SAFETY: the caller's promise.
+        unsafe { &*(*device).context.cast() }
+    }
+
+    fn link(&self) -> Rc<Link> {
+        self.link
+            .upgrade()
+            .expect("the adapters outlive the model's contexts")
+    }
+
+    /// Whether this adapter runs the operation, if it is part of any region.
+    ///
+    /// # Safety
+    /// `operation` is live.
+    unsafe fn claims(&self, operation: *const sys::ggml_tensor) -> Option<bool> {
+        let link = self.link();
+        // SAFETY: the caller's promise.
+        let layer = region::claim(unsafe { Tensor::from_raw(operation) }?, link.weights_type)?;
+        Some(link.home(layer) == self.wrapped)
+    }
+
+    /// # Safety
+    /// As for [`Link::run`].
+    unsafe fn compute(
+        &self,
+        graph: *mut sys::ggml_cgraph,
+        queue: Option<&Backend>,
+    ) -> sys::ggml_status {
+        let link = self.link();
+        // SAFETY: the caller's promise.
+        unsafe { link.run(graph, self.wrapped.zip(queue)) }.unwrap_or_else(|error| {
+            link.error.replace(Some(error));
+            sys::GGML_STATUS_FAILED
+        })
+    }
+}
+
+const NAME: &CStr = c"Experts";
+
+extern "C" fn name<Of>(_: Of) -> *const c_char {
+    NAME.as_ptr()
+}
+
+fn leak_device(iface: sys::ggml_backend_device_i, context: *mut std::ffi::c_void) -> Device {
+    let registry = sys::ggml_backend_reg {
+        api_version: sys::GGML_BACKEND_API_VERSION as i32,
+        iface: sys::ggml_backend_reg_i {
+            get_name: Some(name),
+            ..Default::default()
+        },
+        context: null_mut(),
+    };
+    let device = sys::ggml_backend_device {
+        iface,
+        reg: Box::into_raw(Box::new(registry)),
+        context,
+    };
+    // SAFETY: the device is complete and never freed.
+    unsafe { Device::from_raw(Box::into_raw(Box::new(device))) }.expect("a box is not null")
+}

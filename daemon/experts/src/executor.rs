@@ -1,0 +1,471 @@
+//! Sets the executor up for a loaded model, and tends its cache between steps.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use berth_ggml::{Backend, Device, Model};
+use berth_pin::{Backing, Lease, PinSetup, Pins, Registrar};
+
+use crate::adapter::{Adapters, Link};
+use crate::bank::Bank;
+use crate::cache::{Cache, Move, Pool};
+use crate::dispatch::{Buffers, Dispatcher};
+use crate::heat::Heat;
+use crate::heat_file::HeatFile;
+use crate::layout::{self, Sizes};
+use crate::mover::{Handle, Mover, Snapshot, Task};
+use crate::station::{Station, Traffic};
+use crate::stream::{Stream, Streaming};
+use crate::weights::Weights;
+use crate::{Error, Result};
+
+/// How often the pins and the saved heat catch up while a model is busy.
+const FOLLOW_EVERY: Duration = Duration::from_secs(2);
+
+/// A device's part in running the experts. Every device that runs dense layers needs one.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub name: String,
+    pub device: Device,
+    /// Bytes for the cache.
+    pub hot: u64,
+    /// Layers, by the model's numbers, with the experts that stay here for good.
+    pub cold: Vec<(u32, Range<u32>)>,
+    /// Bytes for activations.
+    pub scratch: u64,
+    /// Bytes through which a prefill streams the host's experts.
+    pub stream: u64,
+}
+
+#[derive(Debug)]
+pub struct Options {
+    pub sites: Vec<Site>,
+    pub threads: u32,
+    pub host_scratch: u64,
+    /// How many experts a token uses in each layer.
+    pub experts_used: u32,
+    pub backing: Backing,
+    /// What the engine has page-locked by itself.
+    pub engine_pins: u64,
+    /// Present when a CUDA device reads the experts.
+    pub cuda: Option<Registrar>,
+    pub lease: Lease,
+    pub frozen: bool,
+    pub streaming: Streaming,
+    pub heat_file: Option<PathBuf>,
+}
+
+/// Totals since the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub uses: u64,
+    /// Uses that a hot pool served.
+    pub hits: u64,
+    /// Experts that moved into a hot pool, its first filling aside.
+    pub uploads: u64,
+    /// Experts that a prefill passed through a device.
+    pub streamed: u64,
+}
+
+/// The bytes of experts in each place.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// For each site.
+    pub hot: Vec<u64>,
+    pub cold: Vec<u64>,
+    /// What no device holds.
+    pub host: u64,
+    pub total: u64,
+}
+
+/// A bank to be made.
+struct Blueprint {
+    site: usize,
+    class: usize,
+    slots: usize,
+    /// A cold bank's experts, slot by slot; empty for a hot one.
+    experts: Vec<usize>,
+}
+
+/// Where every expert starts out.
+struct Layout {
+    /// The hot ones come first, in the order of the cache's pools.
+    banks: Vec<Blueprint>,
+    cache: Cache,
+    fill: Vec<Move>,
+}
+
+impl Layout {
+    fn new(weights: &Weights, sites: &[Site], link: &Link, heat: &Heat) -> Result<Self> {
+        let layers_of = |class| {
+            (0..weights.layers.len())
+                .filter(|&layer| weights.layers[layer].class == class)
+                .collect()
+        };
+        let sizes: Vec<Sizes> = weights
+            .classes
+            .iter()
+            .enumerate()
+            .map(|(index, class)| Sizes::of(class, layers_of(index)))
+            .collect();
+        let (mut banks, mut pools) = (Vec::new(), Vec::new());
+        for (index, site) in sites.iter().enumerate().filter(|(_, site)| site.hot > 0) {
+            for bank in layout::hot_banks(
+                &sizes,
+                weights.experts,
+                site.hot as usize,
+                site.device.buffer_type().max_size(),
+            ) {
+                let at_home =
+                    |layer: &usize| link.home(weights.layers[*layer].number) == Some(site.device);
+                let home_layers = bank.layers.iter().copied().filter(at_home).collect();
+                pools.push(Pool {
+                    slots: bank.slots,
+                    layers: bank.layers,
+                    home_layers,
+                });
+                banks.push(Blueprint {
+                    site: index,
+                    class: bank.class,
+                    slots: bank.slots,
+                    experts: Vec::new(),
+                });
+            }
+        }
+        for (index, site) in sites.iter().enumerate() {
+            let mut by_class: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+            for (number, run) in &site.cold {
+                let layer = (weights
+                    .index_of(*number)
+                    .filter(|_| run.end as usize <= weights.experts))
+                .ok_or_else(|| {
+                    Error::Unfamiliar(format!("layer {number} has no experts {run:?}"))
+                })?;
+                let experts = run.clone().map(|id| layer * weights.experts + id as usize);
+                by_class
+                    .entry(weights.layers[layer].class)
+                    .or_default()
+                    .extend(experts);
+            }
+            for (class, experts) in by_class {
+                let most = sizes[class].most_slots(site.device.buffer_type().max_size());
+                banks.extend(experts.chunks(most).map(|run| Blueprint {
+                    site: index,
+                    class,
+                    slots: run.len(),
+                    experts: run.to_vec(),
+                }));
+            }
+        }
+        for bank in &banks {
+            if let Some(operation) =
+                Bank::unsupported(&weights.classes[bank.class], sites[bank.site].device)
+            {
+                return Err(Error::Unsupported {
+                    device: sites[bank.site].name.clone(),
+                    operation,
+                });
+            }
+        }
+        let mut cache = Cache::new(&pools, weights.layers.len(), weights.experts);
+        let fill = cache.fill(&heat.scores());
+        Ok(Self { banks, cache, fill })
+    }
+
+    fn on_device(&self, weights: &Weights) -> Vec<bool> {
+        let mut on_device = vec![false; weights.count()];
+        let cold = self.banks.iter().flat_map(|bank| &bank.experts);
+        cold.chain(self.fill.iter().map(|upload| &upload.expert))
+            .for_each(|&expert| on_device[expert] = true);
+        on_device
+    }
+
+    fn held(&self, weights: &Weights, sites: usize, bank_bytes: impl Fn(usize) -> u64) -> Held {
+        let mut held = Held {
+            hot: vec![0; sites],
+            cold: vec![0; sites],
+            ..Held::default()
+        };
+        for (index, bank) in self.banks.iter().enumerate() {
+            let tier = if bank.experts.is_empty() {
+                &mut held.hot
+            } else {
+                &mut held.cold
+            };
+            tier[bank.site] += bank_bytes(index);
+        }
+        for (expert, on_device) in self.on_device(weights).into_iter().enumerate() {
+            let bytes = weights.class_of(expert).expert_bytes() as u64;
+            held.total += bytes;
+            held.host += if on_device { 0 } else { bytes };
+        }
+        held
+    }
+}
+
+/// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
+pub fn dry_run(adapters: &Adapters, model: &Model, sites: &[Site]) -> Result<Held> {
+    let weights = Weights::find(model, adapters.weights_type())?;
+    let layout = Layout::new(
+        &weights,
+        sites,
+        &adapters.0,
+        &Heat::new(weights.layers.len(), weights.experts),
+    )?;
+    let bytes = |bank: &Blueprint| (bank.slots * weights.classes[bank.class].expert_bytes()) as u64;
+    Ok(layout.held(&weights, sites.len(), |index| bytes(&layout.banks[index])))
+}
+
+/// While it lives, the model's contexts can run steps.
+pub struct Executor<'m> {
+    link: Rc<Link>,
+    mover: Option<Mover>,
+    handle: Handle,
+    held: Held,
+    uses_tended: u64,
+    uses_followed: u64,
+    followed_at: Instant,
+    model: PhantomData<&'m Model>,
+}
+
+impl<'m> Executor<'m> {
+    /// Fills the devices and pins what the lease allows. `progress` gets the share done, from 0 to 1.
+    pub fn start(
+        adapters: &Adapters,
+        model: &'m Model,
+        options: Options,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Self> {
+        let (link, sites) = (adapters.0.clone(), &options.sites);
+        let weights = Weights::find(model, link.weights_type)?;
+        let numbers: Vec<u32> = weights.layers.iter().map(|layer| layer.number).collect();
+        let (file, heat) = match options.heat_file.as_ref().filter(|_| !numbers.is_empty()) {
+            Some(path) => {
+                let (file, heat) = HeatFile::open(path, numbers, weights.experts);
+                (Some(file), heat)
+            }
+            None => (None, Heat::new(numbers.len(), weights.experts)),
+        };
+        let mut layout = Layout::new(&weights, sites, &link, &heat)?;
+
+        let station = |site: &Site| {
+            Station::new(
+                &site.name,
+                site.device,
+                link.queue(site.device)?,
+                site.scratch,
+            )
+        };
+        let stations = sites.iter().map(station).collect::<Result<_>>()?;
+        let cpu = Device::cpu()?;
+        let host = Station::new(
+            "host",
+            cpu,
+            Rc::new(Backend::new(cpu, options.threads)?),
+            options.host_scratch,
+        )?;
+        let allocate = |bank: &Blueprint| {
+            Ok((
+                bank.site,
+                Bank::allocate(
+                    &weights.classes[bank.class],
+                    bank.slots,
+                    sites[bank.site].device.buffer_type(),
+                )?,
+            ))
+        };
+        let banks: Vec<(usize, Bank)> = layout.banks.iter().map(allocate).collect::<Result<_>>()?;
+        let stream = (sites.iter().enumerate().find(|(_, site)| site.stream > 0))
+            .map(|(index, site)| {
+                Stream::new(&weights, index, site.device, site.stream, options.streaming)
+            })
+            .transpose()?;
+
+        let mut cold = vec![None; weights.count()];
+        let mut loads: Vec<(usize, usize, usize)> = layout
+            .fill
+            .iter()
+            .map(|upload| (upload.expert, upload.pool, upload.slot))
+            .collect();
+        for (bank, blueprint) in layout.banks.iter().enumerate() {
+            for (slot, &expert) in blueprint.experts.iter().enumerate() {
+                cold[expert] = Some((bank, slot));
+                loads.push((expert, bank, slot));
+            }
+        }
+        // In the file's order, which a disk reads fastest.
+        loads.sort_unstable();
+
+        let largest_expert = weights
+            .classes
+            .iter()
+            .map(|class| class.expert_bytes() as u64)
+            .max()
+            .unwrap_or(0);
+        let uploads = !layout.fill.is_empty() || stream.is_some();
+        let tensors = weights.layers.iter().flat_map(|layer| &layer.tensors);
+        // SAFETY: the weights are the model's, and dropping the mover drops the pins.
+        let mut pins = unsafe {
+            Pins::new(PinSetup {
+                experts: tensors
+                    .map(|tensor| tensor.address()..tensor.address() + tensor.bytes())
+                    .collect(),
+                backing: options.backing,
+                engine: options.engine_pins,
+                uploads: uploads.then_some(largest_expert * u64::from(options.experts_used)),
+                cuda: options.cuda,
+            })
+        };
+        pins.set_lease(options.lease)?;
+        for (done, &(expert, bank, slot)) in loads.iter().enumerate() {
+            // Nothing is registered yet, so no copy can cross a registration's edge.
+            for (bytes, tensor) in weights.bytes(expert).zip(&banks[bank].1.tensors) {
+                tensor.write(slot * bytes.len(), bytes);
+            }
+            progress(done as f32 / loads.len() as f32);
+        }
+        Snapshot {
+            heat: heat.clone(),
+            on_device: layout.on_device(&weights),
+        }
+        .aim(&mut pins, &weights);
+        while pins.pin_next() {}
+
+        let held = layout.held(&weights, sites.len(), |index| banks[index].1.bytes());
+        layout
+            .fill
+            .iter()
+            .for_each(|&upload| layout.cache.finish(upload, true));
+        let handle = Handle::new(pins, options.frozen);
+        let pools = banks.iter().map(|(_, bank)| bank.tensors.clone()).collect();
+        let mover = Mover::start(weights.clone(), pools, handle.clone(), file);
+        link.dispatcher.replace(Some(Dispatcher {
+            traffic: vec![Traffic::default(); weights.layers.len()],
+            weights,
+            host,
+            stations,
+            banks,
+            stream,
+            cache: layout.cache,
+            cold,
+            heat,
+            handle: handle.clone(),
+            counts: Counts::default(),
+            trace: None,
+            buffers: Buffers::default(),
+        }));
+        Ok(Self {
+            link,
+            mover: Some(mover),
+            handle,
+            held,
+            uses_tended: 0,
+            uses_followed: 0,
+            followed_at: Instant::now(),
+            model: PhantomData,
+        })
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Dispatcher, &Mover) -> T) -> T {
+        let mut dispatcher = self.link.dispatcher.borrow_mut();
+        let (dispatcher, mover) = dispatcher
+            .as_mut()
+            .zip(self.mover.as_ref())
+            .expect("both live until the drop");
+        work(dispatcher, mover)
+    }
+
+    /// Puts finished uploads into use and starts new ones. Call it between steps.
+    pub fn tend(&mut self) {
+        let uses = self.counts().uses;
+        let new_uses = uses - std::mem::replace(&mut self.uses_tended, uses);
+        let adapts = !self.handle.is_frozen() && self.has_cache();
+        self.with(|dispatcher, mover| {
+            for (upload, whole) in mover.uploaded.try_iter() {
+                dispatcher.cache.finish(upload, whole);
+                dispatcher.counts.uploads += u64::from(whole);
+            }
+            if adapts {
+                let uploads = dispatcher
+                    .cache
+                    .replace(&dispatcher.heat.scores(), new_uses);
+                uploads
+                    .into_iter()
+                    .for_each(|upload| mover.send(Task::Upload(upload)));
+            }
+        });
+        if self.followed_at.elapsed() >= FOLLOW_EVERY {
+            self.follow();
+        }
+    }
+
+    /// Lets the pins and the saved heat catch up at once, as when the model falls idle.
+    pub fn follow(&mut self) {
+        let uses = self.counts().uses;
+        if std::mem::replace(&mut self.uses_followed, uses) == uses || self.handle.is_frozen() {
+            return;
+        }
+        self.followed_at = Instant::now();
+        self.with(|dispatcher, mover| {
+            let held = |expert| {
+                dispatcher
+                    .cache
+                    .find(expert)
+                    .or(dispatcher.cold[expert])
+                    .is_some()
+            };
+            let on_device = (0..dispatcher.weights.count()).map(held).collect();
+            mover.send(Task::Follow(Snapshot {
+                heat: dispatcher.heat.clone(),
+                on_device,
+            }));
+        });
+    }
+
+    /// Why the last step failed, if it failed here.
+    pub fn take_error(&self) -> Option<Error> {
+        self.link.error.take()
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    pub fn held(&self) -> &Held {
+        &self.held
+    }
+
+    pub fn has_cache(&self) -> bool {
+        self.held.hot.iter().any(|&bytes| bytes > 0)
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.with(|dispatcher, _| dispatcher.counts)
+    }
+
+    /// For each layer that the executor owns, since the last call.
+    pub fn take_traffic(&self) -> Vec<Traffic> {
+        self.with(|dispatcher, _| dispatcher.traffic.iter_mut().map(std::mem::take).collect())
+    }
+
+    /// Each region's layer and its tokens' experts, since the last call. The first call starts
+    /// the recording, which is for comparing cache policies.
+    pub fn take_trace(&self) -> Vec<(usize, Vec<usize>)> {
+        self.with(|dispatcher, _| dispatcher.trace.replace(Vec::new()).unwrap_or_default())
+    }
+}
+
+impl Drop for Executor<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.follow();
+        }
+        // The mover still writes to the banks.
+        self.mover = None;
+        self.link.dispatcher.take();
+    }
+}
