@@ -4,6 +4,8 @@
 //! lays out its tensors, and the survey notes where they went.
 
 mod samples;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::path::Path;

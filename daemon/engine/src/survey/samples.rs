@@ -8,8 +8,11 @@ use super::StandIns;
 /// Even a dry run keeps a record for each token, so longer contexts are read off the line.
 const LONGEST: u32 = 1 << 20;
 
-/// Compute buffers bend where attention overtakes the FFN. A search for the largest context gets
-/// one more sample, at this fraction of the model's own.
+/// A search for the largest context reads nearly everything off the line anyway.
+const LONGEST_FOR_SEARCH: u32 = 1 << 18;
+
+/// Compute buffers bend where attention overtakes the FFN, so such a search gets one more sample,
+/// at this fraction of the longest.
 const BEND: u32 = 8;
 
 struct Measured {
@@ -24,7 +27,9 @@ pub fn take(
     layers: usize,
     wishes: &Wishes,
 ) -> Result<Vec<Sample>> {
-    let top = wishes.context.tokens(model.trained_context()).min(LONGEST);
+    let search = wishes.context == ContextWish::Max;
+    let limit = if search { LONGEST_FOR_SEARCH } else { LONGEST };
+    let top = wishes.context.tokens(model.trained_context()).min(limit);
     let longest = measure(model, stand_ins, wishes, top)?;
     // A sliding window's cache stops growing at its own length.
     let rows = longest.state.iter().map(|tensor| tensor.rows);
@@ -32,7 +37,7 @@ pub fn take(
     let window = window.filter(|_| model.window() > 0);
     let mut shorter = vec![BATCH];
     shorter.extend(window.map(|rows| rows as u32));
-    shorter.extend((wishes.context == ContextWish::Max).then_some(top / BEND));
+    shorter.extend(search.then_some(top / BEND));
     shorter.retain(|context| (BATCH..top).contains(context));
     shorter.sort_unstable();
     shorter.dedup();
