@@ -137,15 +137,13 @@ impl Config {
         let mut set =
             |key: &str, value: Value| metadata.set(format!("{architecture}.{key}"), value);
         let float = |number: f64| Value::F32(number as f32);
-        let mut context = self.context;
         if let RopeScaling::Linear(factor) = self.rope_scaling {
             set("rope.scaling.type", "linear".into());
             set("rope.scaling.factor", float(factor));
-            context = (f64::from(context) * factor) as u32;
         }
         for (key, count) in [
             ("block_count", self.layers),
-            ("context_length", context),
+            ("context_length", self.context),
             ("embedding_length", self.width),
             ("feed_forward_length", self.ffn),
             ("vocab_size", self.vocabulary),
