@@ -5,6 +5,7 @@
 
 mod daemon;
 mod http;
+pub mod hub;
 mod lent;
 mod process;
 mod real;

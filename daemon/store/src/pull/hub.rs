@@ -278,9 +278,9 @@ impl Hub {
                 .call()
                 .map_err(|cause| network(&host, what, cause))?;
             match (response.status().as_u16(), header(&response, "location")) {
-                (200..300, _) => return Ok(response),
-                (300..400, Some(path)) if path.starts_with('/') => url = format!("{host}{path}"),
-                (300..400, Some(location)) => url = location.to_owned(),
+                (200..=299, _) => return Ok(response),
+                (300..=399, Some(path)) if path.starts_with('/') => url = format!("{host}{path}"),
+                (300..=399, Some(location)) => url = location.to_owned(),
                 (status @ (401 | 403 | 404), _) => {
                     return Err(PullError::Refused {
                         host,
