@@ -299,5 +299,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let _ = fs::remove_dir(self.folder.join(PARTIAL));
         let _ = fs::remove_dir(&self.folder);
+        // Closing is not enough while a child that is being started holds a copy of the descriptor.
+        let _ = self.lock.unlock();
     }
 }
