@@ -57,6 +57,8 @@ pub struct ModelStatus {
     pub state: ModelState,
     /// Why it failed, what it waits for, or why it drains.
     pub reason: Option<String>,
+    /// While its worker loads: the share loaded so far, from 0 to 1.
+    pub progress: Option<f32>,
     pub pid: Option<u32>,
     /// Once the model is ready, with the bytes as measured.
     pub plan: Option<Plan>,

@@ -1,1 +1,18 @@
-//! Hosts language models that are too big for one GPU.
+//! The supervisor. It owns the config, the ledger and the sockets, and leaves the engine to its
+//! children.
+
+#![forbid(unsafe_code)]
+
+mod children;
+mod cli;
+mod config;
+mod core;
+mod daemon;
+mod host;
+mod http;
+mod preview;
+mod reload;
+mod sockets;
+mod supervisor;
+
+pub use cli::run;

@@ -1,0 +1,145 @@
+//! The command line.
+
+use std::error::Error;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use berth_store::ModelFiles;
+use clap::{Parser, Subcommand};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use tracing::level_filters::LevelFilter;
+
+use crate::config::Source;
+use crate::daemon;
+use crate::host::{HostLimits, cores};
+
+/// Hosts language models that are too big for one GPU.
+#[derive(Parser)]
+#[command(name = "berthd", version)]
+struct Arguments {
+    /// The config [default: /etc/berth/berth.toml, or an ordinary user's ~/.config/berth/berth.toml]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// How much to log: error, warn, info, debug or trace
+    #[arg(
+        long,
+        global = true,
+        env = "BERTH_LOG",
+        default_value = "info",
+        value_name = "LEVEL"
+    )]
+    log: LevelFilter,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate the config and exit
+    Check,
+    /// Offer one device, or the CPU, as an rpc:// device
+    Lend {
+        /// A loopback address, such as 127.0.0.1:50052
+        #[arg(long, value_name = "ADDRESS")]
+        listen: SocketAddr,
+        /// An id from `ctl devices` [default: the CPU]
+        #[arg(long, value_name = "ID")]
+        device: Option<String>,
+        /// Threads of a lent CPU [default: one for each core]
+        #[arg(long, value_parser = clap::value_parser!(u32).range(1..=512))]
+        threads: Option<u32>,
+    },
+    #[command(hide = true)]
+    Child,
+}
+
+pub fn run() -> ExitCode {
+    let Arguments {
+        config,
+        log,
+        command,
+    } = Arguments::parse();
+    let logger = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(log)
+        .with_target(false);
+    match command {
+        // The supervisor adds the time, and needs the errors whatever it logs itself.
+        Some(Command::Child) => logger
+            .with_max_level(log.max(LevelFilter::ERROR))
+            .without_time()
+            .init(),
+        _ => logger.init(),
+    }
+    let outcome = match command {
+        None => daemon::run(Source::find(config.as_deref())),
+        Some(Command::Check) => check(&Source::find(config.as_deref())),
+        Some(Command::Lend {
+            listen,
+            device,
+            threads,
+        }) => lend(listen, device.as_deref(), threads),
+        Some(Command::Child) => return child(),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("berthd: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Fails exactly where the daemon would not start on this config, and warns of the rest.
+fn check(source: &Source) -> Result<(), Box<dyn Error>> {
+    let config = source.read()?;
+    for (name, model) in &config.models {
+        if let Err(error) = ModelFiles::open(&model.setup.path) {
+            eprintln!("warning: {name} cannot load: {error}");
+        }
+    }
+    for note in HostLimits::read()?.pin_notes(config.pin_cap) {
+        eprintln!("warning: {note}");
+    }
+    let files = source.files()?;
+    if files.is_empty() {
+        println!(
+            "{} does not exist, so the defaults apply.",
+            source.file().display()
+        );
+    }
+    for file in files {
+        println!("{} is valid.", file.display());
+    }
+    Ok(())
+}
+
+fn lend(
+    listen: SocketAddr,
+    device: Option<&str>,
+    threads: Option<u32>,
+) -> Result<(), Box<dyn Error>> {
+    if !listen.ip().is_loopback() {
+        return Err(format!(
+            "{listen} is not a loopback address, and whoever reaches a lent device can run code on \
+             this host. Listen on 127.0.0.1:{}, and come from other hosts through an SSH tunnel",
+            listen.port()
+        )
+        .into());
+    }
+    berth_engine::lend(listen, device, threads.unwrap_or_else(cores))?;
+    Ok(())
+}
+
+fn child() -> ExitCode {
+    // Started through /proc/self/exe, it would be listed as "exe".
+    let named = prctl::set_name(c"berthd-child");
+    // One that is stuck in a driver would not notice that its socket has closed.
+    if let Err(error) = named.and(prctl::set_pdeathsig(Signal::SIGKILL)) {
+        tracing::warn!("this child may outlive berthd: {error}");
+    }
+    berth_engine::run_child()
+}

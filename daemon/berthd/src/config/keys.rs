@@ -1,0 +1,294 @@
+//! The keys as they are written, their defaults, and the checks that span several of them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use berth_plan::{ContextWish, DeviceId, HOST, KvType, Policy, Strategy, Wishes};
+use serde::{Deserialize, Deserializer};
+
+use super::layers::{Fault, Layers, suggest};
+use super::values::{Amount, Count, Size, Time, parsed};
+use super::{
+    Config, ConfigError, DeviceConfig, Hardware, Limits, LoadMode, ModelConfig, Pinning, Setup,
+    Source, context_wish,
+};
+
+pub const DEFAULT_PIN_CAP: Amount = Amount::Percent(25.0);
+pub const DEFAULT_HOST_BUDGET: Amount = Amount::Percent(90.0);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+struct Keys {
+    run_dir: Option<PathBuf>,
+    state_dir: Option<PathBuf>,
+    host: HostKeys,
+    limits: LimitKeys,
+    devices: BTreeMap<String, DeviceKeys>,
+    policies: BTreeMap<String, PolicyKeys>,
+    models: BTreeMap<String, ModelKeys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+struct HostKeys {
+    pin_cap: Option<Amount>,
+    budget: Option<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+struct LimitKeys {
+    queue: Option<Count<65536>>,
+    wait: Option<Time>,
+    stop: Option<Time>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [devices.NAME]")]
+struct DeviceKeys {
+    id: Option<DeviceId>,
+    budget: Option<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [policies.NAME]")]
+pub struct PolicyKeys {
+    dense: Option<Vec<String>>,
+    hot: Option<Vec<String>>,
+    cold: Option<Vec<String>>,
+    dense_strategy: Option<Strategy>,
+    hot_strategy: Option<Strategy>,
+    hot_budget: Option<Size>,
+    cold_min_memory: Option<Size>,
+    pin: Option<Size>,
+    register: Option<bool>,
+    heat: Option<Heat>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Heat {
+    Adaptive,
+    Frozen,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [models.NAME]")]
+struct ModelKeys {
+    path: PathBuf,
+    policy: Option<String>,
+    #[serde(default, deserialize_with = "context")]
+    context: ContextWish,
+    /// The engine has room for this many sequences.
+    parallel: Option<Count<256>>,
+    kv: Option<KvType>,
+    /// ggml's limit.
+    threads: Option<Count<512>>,
+    mmap: Option<bool>,
+    load: Option<LoadMode>,
+    idle_unload: Option<Time>,
+}
+
+fn context<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ContextWish, D::Error> {
+    parsed(deserializer).map(context_wish)
+}
+
+impl Config {
+    pub(super) fn from_layers(layers: &Layers, source: &Source) -> Result<Self, ConfigError> {
+        layers
+            .extract::<Keys>()?
+            .resolve(source)
+            .map_err(|fault| layers.locate(fault))
+    }
+}
+
+impl Keys {
+    fn resolve(self, source: &Source) -> Result<Config, Fault> {
+        let hardware = self.hardware()?;
+        let mut models = BTreeMap::new();
+        for (name, keys) in &self.models {
+            check_name("models", name)?;
+            let policy = match &keys.policy {
+                None => &PolicyKeys::default(),
+                Some(policy) => self.policies.get(policy).ok_or_else(|| {
+                    let known: Vec<_> = self.policies.keys().collect();
+                    let problem =
+                        format!("no policy is named {policy:?}. {}", suggest(policy, &known));
+                    Fault::new(&["models", name, "policy"], problem)
+                })?,
+            };
+            if keys.path.as_os_str().is_empty() {
+                return Err(Fault::new(
+                    &["models", name, "path"],
+                    "give the path of a GGUF file",
+                ));
+            }
+            models.insert(
+                name.clone(),
+                keys.resolve(source.resolve(&keys.path), policy, &hardware),
+            );
+        }
+        let folder =
+            |given: Option<PathBuf>, default| source.resolve(given.as_ref().unwrap_or(default));
+        let time = |given: Option<Time>, seconds| {
+            given.map_or(Duration::from_secs(seconds), |time| time.0)
+        };
+        Ok(Config {
+            run_dir: folder(self.run_dir, &source.folders.run_dir),
+            state_dir: folder(self.state_dir, &source.folders.state_dir),
+            pin_cap: self.host.pin_cap.unwrap_or(DEFAULT_PIN_CAP),
+            hardware,
+            limits: Limits {
+                queue: self.limits.queue.map_or(256, |count| count.0 as usize),
+                wait: time(self.limits.wait, 10),
+                stop: time(self.limits.stop, 30),
+            },
+            models,
+        })
+    }
+
+    fn hardware(&self) -> Result<Hardware, Fault> {
+        let mut devices = BTreeMap::<String, DeviceConfig>::new();
+        for (name, keys) in &self.devices {
+            check_device_name(name)?;
+            let id = keys
+                .id
+                .clone()
+                .or_else(|| name.parse().ok())
+                .ok_or_else(|| {
+                    Fault::new(
+                        &["devices", name],
+                        "`id` is missing. `ctl devices` lists the ids",
+                    )
+                })?;
+            if let Some((other, _)) = devices.iter().find(|(_, device)| device.id == id) {
+                let problem = format!("{id} is named {other:?} already");
+                return Err(Fault::new(&["devices", name, "id"], problem));
+            }
+            devices.insert(
+                name.clone(),
+                DeviceConfig {
+                    id,
+                    budget: keys.budget,
+                },
+            );
+        }
+        for (name, keys) in &self.policies {
+            check_name("policies", name)?;
+            for device in keys.policy().named_devices() {
+                if let Ok(id) = device.parse() {
+                    devices
+                        .entry(device.into())
+                        .or_insert(DeviceConfig { id, budget: None });
+                }
+            }
+            keys.check_pools(&["policies", name], devices.keys())?;
+        }
+        Ok(Hardware {
+            host_budget: self.host.budget.unwrap_or(DEFAULT_HOST_BUDGET),
+            devices,
+        })
+    }
+}
+
+/// Names end up in logs and tables.
+fn check_name(table: &str, name: &str) -> Result<(), Fault> {
+    if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
+        let problem = "a name cannot be empty, have spaces at its ends, or hold control characters";
+        return Err(Fault::new(&[table, name], problem));
+    }
+    Ok(())
+}
+
+pub fn check_device_name(name: &str) -> Result<(), Fault> {
+    if name == HOST {
+        return Err(Fault::new(
+            &["devices", name],
+            "this name stands for the host's own memory. Choose another",
+        ));
+    }
+    check_name("devices", name)
+}
+
+impl PolicyKeys {
+    /// `table` is where these keys stand.
+    pub fn check_pools<'a>(
+        &self,
+        table: &[&str],
+        devices: impl Iterator<Item = &'a String>,
+    ) -> Result<(), Fault> {
+        let known: Vec<_> = devices.map(String::as_str).chain([HOST]).collect();
+        for (key, pool) in [
+            ("dense", &self.dense),
+            ("hot", &self.hot),
+            ("cold", &self.cold),
+        ] {
+            let pool = pool.as_deref().unwrap_or_default();
+            for (index, name) in pool.iter().enumerate() {
+                let problem = if !known.contains(&name.as_str()) {
+                    format!("no device is named {name:?}. {}", suggest(name, &known))
+                } else if pool[..index].contains(name) {
+                    format!("{name:?} is listed twice")
+                } else if name == HOST && key == "hot" {
+                    "the host cannot hold hot experts. For no hot pool, write hot = []".into()
+                } else if name == HOST && index + 1 < pool.len() {
+                    format!("{HOST:?} must come last")
+                } else {
+                    continue;
+                };
+                return Err(Fault::new(&[table, &[key]].concat(), problem));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn policy(&self) -> Policy {
+        let default = Policy::default();
+        Policy {
+            dense: self.dense.clone(),
+            hot: self.hot.clone(),
+            cold: self.cold.clone(),
+            dense_strategy: self.dense_strategy.unwrap_or(default.dense_strategy),
+            hot_strategy: self.hot_strategy.unwrap_or(default.hot_strategy),
+            hot_budget: self.hot_budget.map(|size| size.0),
+            cold_min_memory: self
+                .cold_min_memory
+                .map_or(default.cold_min_memory, |size| size.0),
+            pin: self.pin.map(|size| size.0),
+        }
+    }
+}
+
+impl ModelKeys {
+    fn resolve(&self, path: PathBuf, policy_keys: &PolicyKeys, hardware: &Hardware) -> ModelConfig {
+        let default = Wishes::default();
+        let mut policy = policy_keys.policy();
+        ModelConfig {
+            pinning: Pinning {
+                limit: policy.pin.take(),
+                register: policy_keys.register.unwrap_or(true),
+                frozen: policy_keys.heat == Some(Heat::Frozen),
+            },
+            setup: Setup {
+                path,
+                wishes: Wishes {
+                    context: self.context,
+                    parallel: self.parallel.map_or(default.parallel, |count| count.0),
+                    kv: self.kv.unwrap_or(default.kv),
+                    mmap: self.mmap.unwrap_or(default.mmap),
+                },
+                threads: self.threads.map(|count| count.0),
+                policy_name: self.policy.clone(),
+                policy,
+                hardware: hardware.clone(),
+            },
+            load: self.load.unwrap_or_default(),
+            idle_unload: self.idle_unload.map(|time| time.0),
+        }
+    }
+}
+
+pub fn model_with_defaults(path: PathBuf, hardware: &Hardware) -> ModelConfig {
+    ModelKeys::default().resolve(path, &PolicyKeys::default(), hardware)
+}

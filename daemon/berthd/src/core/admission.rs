@@ -1,0 +1,425 @@
+//! Takes surveyed models, one at a time and in order of arrival, to a running worker: probe, make
+//! room, book, check, lease, spawn.
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use berth_api::size_text;
+use berth_engine::protocol::Stats;
+use berth_plan::{MAX_CHECKS, Margins, Planned, Usage};
+
+use super::leases::Claim;
+use super::model::{Missing, Phase, Step, Worker};
+use super::room::{Applicant, Obstacle, choose_victims};
+use super::{Action, Core, Launch, Probe, Reply, WorkerId};
+
+pub struct Admission {
+    pub model: String,
+    worker: WorkerId,
+    stage: Stage,
+    margins: Margins,
+    checks: usize,
+}
+
+enum Stage {
+    Room(Search),
+    /// Booked. A child makes a dry run on the real devices.
+    Checking(Box<Planned>),
+    /// Booked. Other workers are giving up its part of the pin cap.
+    Leasing(Box<Planned>),
+    Loading,
+}
+
+#[derive(Default)]
+struct Search {
+    probe: Freshness,
+    /// When busy models stop getting new requests.
+    drain_at: Option<Instant>,
+    /// The others as they stood when it last looked for room, and whether `drain_at` had come.
+    /// Planning takes time, so it is repeated only when this changes.
+    judged: Option<(Vec<(Standing, WorkerId)>, bool)>,
+    waits_for: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Freshness {
+    #[default]
+    Stale,
+    Probing,
+    Fresh,
+}
+
+/// In the order in which workers are given up.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Leaving,
+    Idle,
+    Busy,
+}
+
+enum Room {
+    Found(Box<Planned>),
+    After(Vec<WorkerId>),
+}
+
+impl Admission {
+    pub fn drain_at(&self) -> Option<Instant> {
+        match &self.stage {
+            Stage::Room(search) => search.drain_at,
+            _ => None,
+        }
+    }
+
+    pub fn waits_for(&self) -> Option<&str> {
+        match &self.stage {
+            Stage::Room(search) => search.waits_for.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Memory has been freed, and only a new probe can say how much.
+    pub fn probe_again(&mut self) {
+        if let Stage::Room(search) = &mut self.stage {
+            search.probe = Freshness::Stale;
+            search.judged = None;
+        }
+    }
+}
+
+impl Core {
+    pub(super) fn admit(&mut self) {
+        while let Some(admission) = self.admission.take().or_else(|| self.next_in_line()) {
+            self.admission = self.advance(admission);
+            if self.admission.is_some() {
+                break;
+            }
+        }
+    }
+
+    fn next_in_line(&self) -> Option<Admission> {
+        let in_line = self
+            .models
+            .iter()
+            .filter_map(|(name, model)| match model.step {
+                Step::InLine(worker) => Some((worker, name)),
+                _ => None,
+            });
+        in_line.min().map(|(worker, name)| Admission {
+            model: name.clone(),
+            worker,
+            stage: Stage::Room(Search::default()),
+            margins: Margins::default(),
+            checks: 0,
+        })
+    }
+
+    /// Takes it as far as it can go now. `None` once it is over, for better or worse.
+    fn advance(&mut self, mut admission: Admission) -> Option<Admission> {
+        admission.stage = match mem::replace(&mut admission.stage, Stage::Loading) {
+            // The dry run has the devices until it ends, even for a load that is called off.
+            checking @ Stage::Checking(_) => checking,
+            Stage::Loading => {
+                let worker = self.models.get(&admission.model)?.worker.as_ref()?;
+                matches!(worker.phase, Phase::Loading(_)).then_some(Stage::Loading)?
+            }
+            _ if !self.is_in_line(&admission) => {
+                self.release(admission.worker);
+                return None;
+            }
+            Stage::Room(search) => self.seek_room(&admission, search)?,
+            Stage::Leasing(planned) => self.lease_and_spawn(&admission, planned)?,
+        };
+        Some(admission)
+    }
+
+    fn is_in_line(&self, admission: &Admission) -> bool {
+        self.models
+            .get(&admission.model)
+            .is_some_and(|model| model.step == Step::InLine(admission.worker))
+    }
+
+    fn seek_room(&mut self, admission: &Admission, mut search: Search) -> Option<Stage> {
+        // A probe that runs may yet connect to a lent device, so nothing is booked meanwhile.
+        if search.probe != Freshness::Fresh || self.probing.is_some() {
+            return Some(Stage::Room(search));
+        }
+        let drain_at = *search
+            .drain_at
+            .get_or_insert(self.now + self.config.limits.wait);
+        let (others, overdue) = (self.standings(), self.now >= drain_at);
+        if search.judged.replace((others.clone(), overdue)) == search.judged {
+            return Some(Stage::Room(search));
+        }
+        let candidates: Vec<_> = others.iter().map(|&(_, worker)| worker).collect();
+        let room = self.find_room(admission, &candidates);
+        let model = self.models.get_mut(&admission.model)?;
+        let missing = model.missing.take();
+        match room {
+            Ok(Room::Found(planned)) => {
+                self.ledger.book(admission.worker, &planned);
+                self.actions.push(Action::Check {
+                    model: admission.model.clone(),
+                    path: model.surveyed.as_ref()?.first_shard.clone(),
+                    placement: planned.placement.clone(),
+                });
+                Some(Stage::Checking(planned))
+            }
+            Ok(Room::After(victims)) => {
+                // While one victim is busy the idle ones stay, as their going would not yet help.
+                let is_busy = |&victim| others.contains(&(Standing::Busy, victim));
+                let evict = overdue || !victims.iter().any(is_busy);
+                search.waits_for = Some(self.make_room(&admission.model, &victims, evict));
+                Some(Stage::Room(search))
+            }
+            Err(Obstacle::Missing(reason)) => {
+                if missing.is_none() {
+                    tracing::warn!("{reason}");
+                }
+                // Probes are frequent while a driver may be starting, and then grow rare.
+                let since = missing.map_or(self.now, |missing| missing.since);
+                let pause =
+                    ((self.now - since) / 4).clamp(Duration::from_secs(1), Duration::from_secs(30));
+                model.missing = Some(Missing {
+                    reason,
+                    since,
+                    retry_at: self.now + pause,
+                });
+                model.wanted = true;
+                model.leave_line();
+                None
+            }
+            Err(Obstacle::Refused(cause)) => self.refuse(admission, cause),
+        }
+    }
+
+    /// Every worker, the first to be given up first: by standing, then least recently used.
+    fn standings(&self) -> Vec<(Standing, WorkerId)> {
+        let standing = |worker: &Worker| match worker {
+            _ if worker.is_leaving() => Standing::Leaving,
+            _ if worker.is_idle() => Standing::Idle,
+            _ => Standing::Busy,
+        };
+        let mut workers: Vec<_> = self.workers().map(|(_, worker)| worker).collect();
+        workers.sort_by_key(|worker| (standing(worker), worker.last_used));
+        workers
+            .iter()
+            .map(|worker| (standing(worker), worker.id))
+            .collect()
+    }
+
+    fn find_room(&self, admission: &Admission, candidates: &[WorkerId]) -> Result<Room, Obstacle> {
+        let model = &self.models[&admission.model];
+        let applicant = Applicant {
+            name: &admission.model,
+            config: &model.config,
+            survey: &model
+                .surveyed
+                .as_ref()
+                .expect("a model in line is surveyed")
+                .survey,
+            pin_cap: self.leases.cap(),
+            margins: &admission.margins,
+        };
+        let alone = applicant.alone(&self.ledger)?;
+        self.check_floor(&admission.model, alone.placement.pin.floor, 0)
+            .map_err(Obstacle::Refused)?;
+        let beside = |gone: &[WorkerId]| {
+            let planned = applicant.beside(&self.ledger, gone, &alone)?;
+            self.check_floor(
+                &admission.model,
+                planned.placement.pin.floor,
+                self.floors(gone),
+            )
+            .ok()?;
+            Some(planned)
+        };
+        if candidates.is_empty() {
+            return Ok(Room::Found(Box::new(alone)));
+        }
+        Ok(match beside(&[]) {
+            Some(planned) => Room::Found(Box::new(planned)),
+            None => Room::After(choose_victims(candidates, |gone| beside(gone).is_some())),
+        })
+    }
+
+    /// What the running workers, but for those `gone`, cannot do without of the pin cap.
+    pub(super) fn floors(&self, gone: &[WorkerId]) -> u64 {
+        let staying = self
+            .workers()
+            .filter(|(_, worker)| !gone.contains(&worker.id));
+        staying
+            .map(|(_, worker)| self.leases.floor(worker.id))
+            .sum()
+    }
+
+    fn check_floor(&self, name: &str, floor: u64, of_others: u64) -> Result<(), String> {
+        let floor = self.leases.whole_pages(floor);
+        let of_cap = self.leases.cap().saturating_sub(of_others);
+        let (allowed, setting) = match self.models[name].config.pinning.limit {
+            Some(limit) if limit < of_cap => (limit, "its policy's `pin`"),
+            _ => (of_cap, "`pin_cap`"),
+        };
+        if floor <= allowed {
+            return Ok(());
+        }
+        Err(format!(
+            "{name} needs {} of pinned memory for the engine's buffers and the smallest staging, \
+             and {setting} leaves it {}. Raise {setting}.",
+            size_text(floor),
+            size_text(allowed),
+        ))
+    }
+
+    /// Says what the newcomer waits for.
+    fn make_room(&mut self, newcomer: &str, victims: &[WorkerId], evict: bool) -> String {
+        let mut names = Vec::new();
+        for (name, model) in &mut self.models {
+            if model
+                .worker
+                .as_ref()
+                .is_some_and(|worker| victims.contains(&worker.id))
+            {
+                names.push(name.as_str());
+                if evict {
+                    model.retire(&format!("{newcomer} needs its room"), &mut self.actions);
+                }
+            }
+        }
+        format!("waiting for the room that {} holds", names.join(" and "))
+    }
+
+    pub(super) fn checked(&mut self, outcome: Result<Usage, String>) {
+        let Some(mut admission) = self.admission.take() else {
+            return;
+        };
+        let Stage::Checking(planned) = mem::replace(&mut admission.stage, Stage::Loading) else {
+            unreachable!("an admission stays at its dry run until that ends");
+        };
+        if !self.is_in_line(&admission) {
+            return self.release(admission.worker);
+        }
+        admission.checks += 1;
+        let name = &admission.model;
+        let stage = match outcome.map(|usage| planned.measured(&usage)) {
+            Err(cause) => self.refuse(&admission, format!("{name} cannot load: {cause}")),
+            Ok(measured) => match measured.over_budget() {
+                None => {
+                    self.ledger.correct(admission.worker, &measured);
+                    Some(Stage::Leasing(Box::new(measured)))
+                }
+                Some(place) if admission.checks == MAX_CHECKS => {
+                    let cause = format!(
+                        "{name} does not fit: a dry run took {} of {}, which has {}. Lower its `context`.",
+                        size_text(place.total),
+                        place.name,
+                        size_text(place.budget),
+                    );
+                    self.refuse(&admission, cause)
+                }
+                Some(_) => {
+                    admission.margins.widen(&planned, &measured);
+                    self.release(admission.worker);
+                    Some(Stage::Room(Search::default()))
+                }
+            },
+        };
+        self.admission = stage.map(|stage| Admission { stage, ..admission });
+    }
+
+    fn lease_and_spawn(&mut self, admission: &Admission, planned: Box<Planned>) -> Option<Stage> {
+        // The cap may have been lowered since room was found.
+        let demand = planned.placement.pin;
+        if let Err(cause) = self.check_floor(&admission.model, demand.floor, self.floors(&[])) {
+            return self.refuse(admission, cause);
+        }
+        let model = self.models.get_mut(&admission.model)?;
+        let pinning = model.config.pinning;
+        self.leases.claim(
+            admission.worker,
+            Claim {
+                demand,
+                limit: pinning.limit,
+            },
+        );
+        let Some(lease) = self.leases.start(admission.worker) else {
+            return Some(Stage::Leasing(planned));
+        };
+        let launch = Launch {
+            model: admission.model.clone(),
+            path: model.surveyed.as_ref()?.first_shard.clone(),
+            placement: planned.placement.clone(),
+            threads: model.config.setup.threads,
+            mmap: model.config.setup.wishes.mmap,
+            tuning: pinning.tuning(lease),
+        };
+        model.step = Step::Idle;
+        model.worker = Some(Worker {
+            id: admission.worker,
+            phase: Phase::Loading(0.0),
+            pid: None,
+            planned: *planned,
+            stats: Stats {
+                pin_demand: demand,
+                ..Stats::default()
+            },
+            holders: BTreeSet::new(),
+            started: self.now,
+            last_used: self.now,
+            tuning: launch.tuning,
+            shrink_by: None,
+        });
+        self.actions
+            .push(Action::Spawn(admission.worker, Box::new(launch)));
+        Some(Stage::Loading)
+    }
+
+    fn refuse(&mut self, admission: &Admission, cause: String) -> Option<Stage> {
+        self.release(admission.worker);
+        let model = self.models.get_mut(&admission.model)?;
+        model.fail(cause, model.stamp(), self.now, &mut self.actions);
+        None
+    }
+
+    /// One probe runs at a time, for all who want one.
+    pub(super) fn start_probe(&mut self) {
+        if self.probing.is_some() {
+            return;
+        }
+        let (tickets, mut asked): (Vec<_>, Vec<_>) = self.probe_askers.drain(..).unzip();
+        if let Some(Admission {
+            model,
+            stage: Stage::Room(search),
+            ..
+        }) = &mut self.admission
+            && search.probe == Freshness::Stale
+        {
+            search.probe = Freshness::Probing;
+            asked.push(self.models[model].config.setup.remotes());
+        }
+        if !asked.is_empty() {
+            let free = asked
+                .into_iter()
+                .flatten()
+                .filter(|remote| !self.ledger.is_held(remote, &[]));
+            let remotes = free.collect::<BTreeSet<_>>().into_iter().collect();
+            self.probing = Some(tickets);
+            self.actions.push(Action::Probe { remotes });
+        }
+    }
+
+    pub(super) fn probed(&mut self, probe: Probe) {
+        self.ledger.record(probe);
+        let tickets = self.probing.take().into_iter().flatten();
+        self.actions
+            .extend(tickets.map(|ticket| Action::Reply(ticket, Ok(Reply::Done))));
+        if let Some(Admission {
+            stage: Stage::Room(search),
+            ..
+        }) = &mut self.admission
+            && search.probe == Freshness::Probing
+        {
+            search.probe = Freshness::Fresh;
+        }
+    }
+}

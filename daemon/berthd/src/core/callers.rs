@@ -1,0 +1,173 @@
+//! Callers: what they ask for, how long they wait, and what they hold.
+
+use std::mem;
+use std::path::PathBuf;
+
+use berth_api::Origin;
+
+use super::model::{Model, Phase, Step, Waiter};
+use super::{Action, Ask, Core, Denial, Reply, Ticket};
+use crate::config::{LoadMode, suggest};
+
+impl Core {
+    /// Gives the reply, where it is known at once.
+    pub(super) fn ask(&mut self, ticket: Ticket, ask: Ask) -> Result<Option<Reply>, Denial> {
+        if self.is_stopping() {
+            return Err(Denial::Stopping);
+        }
+        match ask {
+            Ask::Answer { model } => self.enqueue(ticket, &model, false)?,
+            Ask::Load { model, file } => {
+                if let Some(file) = file {
+                    self.adopt(&model, file)?;
+                }
+                self.enqueue(ticket, &model, true)?;
+            }
+            Ask::Unload { model } => return self.unload(ticket, &model),
+            Ask::Probe { remotes } => self.probe_askers.push((ticket, remotes)),
+            Ask::Reconfigure { config, unaffected } => {
+                return self
+                    .reconfigure(*config, &unaffected)
+                    .map(|changes| Some(Reply::Reconfigured(changes)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn unknown(&self, name: &str) -> Denial {
+        let known: Vec<_> = self.known_models().map(|(name, _)| name).collect();
+        let hint = match known.len() {
+            0 => "Fetch one with `ctl pull`, or add one to the config".into(),
+            _ => suggest(name, &known),
+        };
+        // A client may send anything as a name.
+        Denial::Unknown {
+            name: name.chars().take(200).collect(),
+            hint,
+        }
+    }
+
+    fn enqueue(&mut self, ticket: Ticket, name: &str, is_operator: bool) -> Result<(), Denial> {
+        let Some(model) = self.models.get_mut(name).filter(|model| !model.removed) else {
+            return Err(self.unknown(name));
+        };
+        let limit = self.config.limits.queue;
+        let running = model
+            .worker
+            .as_ref()
+            .map_or(0, |worker| worker.holders.len());
+        if !is_operator && model.waiters.len() + running >= limit {
+            return Err(Denial::QueueFull {
+                model: name.into(),
+                limit,
+            });
+        }
+        let is_coming = model.is_loaded() || model.is_needed();
+        if !is_operator && model.config.load == LoadMode::Manual && !is_coming {
+            return Err(Denial::Unavailable(format!(
+                "{name} is not loaded, and has load = \"manual\". Run `ctl load {name}`"
+            )));
+        }
+        model.waiters.push(Waiter {
+            ticket,
+            since: self.now,
+            is_operator,
+        });
+        if let Some(missing) = &mut model.missing {
+            missing.retry_at = self.now;
+        }
+        Ok(())
+    }
+
+    /// Makes a model of a file that an operator has named by its path.
+    fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Denial> {
+        match self.models.get(name) {
+            None => {
+                let model = Model::new(self.config.defaults_for(file), Origin::File);
+                self.models.insert(name.into(), model);
+                Ok(())
+            }
+            Some(model) if model.removed => Err(Denial::Unavailable(format!(
+                "an earlier {name} is still unloading. Try again when it is done"
+            ))),
+            Some(model) if model.config.setup.path == file => Ok(()),
+            Some(model) => Err(Denial::Failed(format!(
+                "{} would be named {name}, which is the name of {}. Give it another name in the config",
+                file.display(),
+                model.config.setup.path.display(),
+            ))),
+        }
+    }
+
+    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<Option<Reply>, Denial> {
+        let Some(model) = self.models.get_mut(name) else {
+            return Err(self.unknown(name));
+        };
+        let denial = Denial::Unavailable(format!("{name} was unloaded before it could answer"));
+        model.dismiss(&denial, &mut self.actions);
+        model.retire("it was unloaded", &mut self.actions);
+        model.failure = None;
+        model.removed |= model.origin == Origin::File;
+        if model.worker.is_none() {
+            return Ok(Some(Reply::Done));
+        }
+        model.unloaders.push(ticket);
+        Ok(None)
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        for model in self.models.values_mut() {
+            model.waiters.retain(|waiter| waiter.ticket != ticket);
+            if let Some(worker) = &mut model.worker
+                && worker.holders.remove(&ticket)
+            {
+                worker.last_used = self.now;
+            }
+        }
+    }
+
+    /// Hands ready models to those who wait for them, and ends waits for a missing device.
+    pub(super) fn serve_waiters(&mut self) {
+        for model in self.models.values_mut() {
+            if let Some(worker) = model
+                .worker
+                .as_mut()
+                .filter(|worker| worker.phase == Phase::Ready)
+            {
+                for Waiter { ticket, .. } in model.waiters.drain(..) {
+                    worker.holders.insert(ticket);
+                    self.actions
+                        .push(Action::Reply(ticket, Ok(Reply::Granted(worker.id))));
+                }
+            } else if let Some(missing) = &model.missing {
+                // The model waits on, but its callers are told why nothing happens.
+                let is_overdue =
+                    |waiter: &mut Waiter| self.now >= waiter.since + self.config.limits.wait;
+                for waiter in model.waiters.extract_if(.., is_overdue) {
+                    let denial = Denial::Unavailable(format!(
+                        "{}. It loads when the device appears",
+                        missing.reason
+                    ));
+                    self.actions.push(Action::Reply(waiter.ticket, Err(denial)));
+                }
+            }
+        }
+    }
+}
+
+impl Model {
+    /// Gives up on loading it, and tells those who wait.
+    pub(super) fn dismiss(&mut self, denial: &Denial, actions: &mut Vec<Action>) {
+        let waiters = mem::take(&mut self.waiters).into_iter();
+        actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(denial.clone()))));
+        self.wanted = false;
+        self.missing = None;
+        self.leave_line();
+    }
+
+    pub(super) fn leave_line(&mut self) {
+        if self.step != Step::Surveying {
+            self.step = Step::Idle;
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Which models there are, as the config and the store change.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use berth_api::{Origin, size_text};
+
+use super::model::Model;
+use super::{Action, Core, Denial, WorkerId};
+use crate::config::{Config, LoadMode, ModelConfig};
+
+impl Core {
+    /// Puts a config in force, or changes nothing. Gives a sentence for each change.
+    pub(super) fn reconfigure(
+        &mut self,
+        config: Config,
+        unaffected: &[WorkerId],
+    ) -> Result<Vec<String>, Denial> {
+        self.check_floors(&config).map_err(Denial::Failed)?;
+        let cap = self.host.pin_cap(config.pin_cap);
+        let general = [
+            (
+                cap != self.leases.cap(),
+                format!("The pin cap is now {}.", size_text(cap)),
+            ),
+            (
+                config.hardware.host_budget != self.config.hardware.host_budget,
+                "The host's budget has changed.".into(),
+            ),
+            (
+                config.hardware.devices != self.config.hardware.devices,
+                "The devices have changed.".into(),
+            ),
+            (
+                config.limits != self.config.limits,
+                "The limits have changed.".into(),
+            ),
+        ];
+        self.config = config;
+        self.config_error = None;
+        self.leases.set_cap(cap);
+        self.ledger.forget_lost();
+        if let Some(admission) = &mut self.admission {
+            admission.probe_again();
+        }
+        // Whatever kept a model from loading may have been mended.
+        for model in self.models.values_mut() {
+            if let Some(missing) = &mut model.missing {
+                missing.retry_at = self.now;
+            }
+            if let Some(failure) = &mut model.failure {
+                failure.retry_at = self.now;
+                model.wanted |= model.config.load == LoadMode::AtStart && model.worker.is_none();
+            }
+        }
+        let general = general
+            .into_iter()
+            .filter_map(|(changed, sentence)| changed.then_some(sentence));
+        Ok(general.chain(self.update_catalogue(unaffected)).collect())
+    }
+
+    /// Whether the loaded models that `config` keeps would still get the least that they need.
+    fn check_floors(&self, config: &Config) -> Result<(), String> {
+        let catalogue = self.catalogue(config);
+        let mut total = 0;
+        for (name, model) in self.models.iter().filter(|(_, model)| model.is_loaded()) {
+            let Some(((next, _), worker)) = catalogue.get(name).zip(model.worker.as_ref()) else {
+                continue;
+            };
+            let floor = self.leases.floor(worker.id);
+            total += floor;
+            if let Some(limit) = next.pinning.limit.filter(|&limit| limit < floor) {
+                return Err(format!(
+                    "{name} needs {} of pinned memory, and its policy's `pin` would be {}. Raise it, or unload {name} first",
+                    size_text(floor),
+                    size_text(limit),
+                ));
+            }
+        }
+        let cap = self.host.pin_cap(config.pin_cap);
+        if total > cap {
+            return Err(format!(
+                "the loaded models need {} of pinned memory, and `pin_cap` would be {}. Raise it, or unload a model first",
+                size_text(total),
+                size_text(cap),
+            ));
+        }
+        Ok(())
+    }
+
+    /// The models that there would be under `config`. Its own hide others of the same name.
+    pub(super) fn catalogue(&self, config: &Config) -> BTreeMap<String, (ModelConfig, Origin)> {
+        let files = self
+            .known_models()
+            .filter(|(_, model)| model.origin == Origin::File);
+        let files = files.map(|(name, model)| (name, &model.config.setup.path, Origin::File));
+        let pulled = self
+            .pulled
+            .iter()
+            .map(|(name, path)| (name, path, Origin::Pulled));
+        let plain = files.chain(pulled).map(|(name, path, origin)| {
+            (name.clone(), (config.defaults_for(path.clone()), origin))
+        });
+        let configured = config
+            .models
+            .iter()
+            .map(|(name, model)| (name.clone(), (model.clone(), Origin::Configured)));
+        plain.chain(configured).collect()
+    }
+
+    pub(super) fn update_catalogue(&mut self, unaffected: &[WorkerId]) -> Vec<String> {
+        let mut changes = Vec::new();
+        if self.is_stopping() {
+            return changes;
+        }
+        let catalogue = self.catalogue(&self.config);
+        for (name, model) in &mut self.models {
+            if !model.removed && !catalogue.contains_key(name) {
+                model.removed = true;
+                model.dismiss(
+                    &Denial::Unavailable(format!("{name} was removed")),
+                    &mut self.actions,
+                );
+                model.retire("it was removed", &mut self.actions);
+                changes.push(format!("{name} is removed."));
+            }
+        }
+        for (name, (config, origin)) in catalogue {
+            let change = match self.models.get_mut(&name) {
+                Some(model) => model.update(config, origin, unaffected, &mut self.actions),
+                None => {
+                    self.models.insert(name.clone(), Model::new(config, origin));
+                    Some("is added")
+                }
+            };
+            changes.extend(change.map(|change| format!("{name} {change}.")));
+        }
+        changes
+    }
+
+    pub(super) fn known_models(&self) -> impl Iterator<Item = (&String, &Model)> {
+        self.models.iter().filter(|(_, model)| !model.removed)
+    }
+
+    pub(super) fn forget_removed(&mut self) {
+        self.models
+            .retain(|_, model| !model.removed || model.worker.is_some());
+    }
+}
+
+impl Model {
+    /// Says what has changed, in words that follow its name.
+    fn update(
+        &mut self,
+        config: ModelConfig,
+        origin: Origin,
+        unaffected: &[WorkerId],
+        actions: &mut Vec<Action>,
+    ) -> Option<&'static str> {
+        let (subject, was_removed) = (self.subject(), mem::take(&mut self.removed));
+        let before = mem::replace(&mut self.config, config);
+        self.origin = origin;
+        let newly_at_start = was_removed || before.load != LoadMode::AtStart;
+        self.wanted |= self.config.load == LoadMode::AtStart && newly_at_start && !self.is_loaded();
+
+        if before.setup != self.config.setup {
+            self.leave_line();
+            self.failure = None;
+            self.missing = None;
+            if subject != self.subject() {
+                self.surveyed = None;
+            }
+            if self.is_loaded()
+                && self
+                    .worker
+                    .as_ref()
+                    .is_some_and(|worker| !unaffected.contains(&worker.id))
+            {
+                self.retire("its settings have changed", actions);
+                self.wanted = true;
+                return Some("gets a new worker once its requests are done");
+            }
+        }
+        // A change to the machine is reported once, and not for each model.
+        let mut own = before;
+        own.setup.hardware = self.config.setup.hardware.clone();
+        let change = (own != self.config).then_some("has new settings");
+        was_removed.then_some("is added").or(change)
+    }
+}

@@ -1,0 +1,189 @@
+//! What the core is told, and what it asks to have done.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use berth_engine::protocol::{Stats, Tuning};
+use berth_plan::{FoundDevice, Placement, Survey, Usage, Wishes};
+
+use crate::config::{Config, Setup};
+
+/// One caller's business with the core. It gets at most one [`Reply`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub u64);
+
+/// Never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(pub u64);
+
+#[derive(Debug)]
+pub enum Event {
+    Ask(Ticket, Ask),
+    /// The caller is done, or has gone.
+    Leave(Ticket),
+    Surveyed {
+        model: String,
+        subject: Subject,
+        finding: Finding,
+    },
+    Probed(Probe),
+    /// The dry run has ended, and its process is reaped.
+    Checked(Result<Usage, String>),
+    Worker(WorkerId, Report),
+    /// The store's models, by name.
+    Pulled(BTreeMap<String, PathBuf>),
+    ConfigRejected(String),
+    /// Drain and stop. The second time, do not wait for running requests.
+    Stop,
+    /// The time that [`super::Core::next_deadline`] gave has come.
+    Tick,
+}
+
+#[derive(Debug)]
+pub enum Ask {
+    /// A model to answer a request, held until the ticket leaves.
+    Answer {
+        model: String,
+    },
+    /// The same for an operator, who overrides `load = "manual"` and back-off. With a `file`, the
+    /// model need not be known yet.
+    Load {
+        model: String,
+        file: Option<PathBuf>,
+    },
+    Unload {
+        model: String,
+    },
+    /// A fresh look at the local devices, and at these lent ones.
+    Probe {
+        remotes: Vec<String>,
+    },
+    /// The workers in `unaffected` stay even where their setup changes, as their plan does not.
+    Reconfigure {
+        config: Box<Config>,
+        unaffected: Vec<WorkerId>,
+    },
+}
+
+/// What a survey depends on, apart from the files' content.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub path: PathBuf,
+    pub wishes: Wishes,
+}
+
+impl Subject {
+    pub fn of(setup: &Setup) -> Self {
+        Self {
+            path: setup.path.clone(),
+            wishes: setup.wishes,
+        }
+    }
+}
+
+/// Changes when any of a model's files does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileStamp(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum Finding {
+    Surveyed(Surveyed),
+    /// The files still have the stamp that was given.
+    Unchanged,
+    /// Without a stamp where the files could not even be read.
+    Failed {
+        cause: String,
+        stamp: Option<FileStamp>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Surveyed {
+    pub first_shard: PathBuf,
+    pub stamp: FileStamp,
+    pub survey: Arc<Survey>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub local: Result<Vec<FoundDevice>, String>,
+    /// By `host:port`.
+    pub remote: Vec<(String, Result<FoundDevice, String>)>,
+}
+
+#[derive(Debug)]
+pub enum Report {
+    Started {
+        pid: u32,
+    },
+    Loading(f32),
+    Ready {
+        usage: Usage,
+        stats: Stats,
+    },
+    Stats(Stats),
+    Tuned(Stats),
+    /// Its process is reaped. The text says why it ended.
+    Ended(String),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Reply(Ticket, Result<Reply, Denial>),
+    /// Read the files' headers and, unless they have this stamp, survey them in a child.
+    Survey {
+        model: String,
+        subject: Subject,
+        unless: Option<FileStamp>,
+    },
+    Probe {
+        remotes: Vec<String>,
+    },
+    Check {
+        model: String,
+        path: PathBuf,
+        placement: Placement,
+    },
+    Spawn(WorkerId, Box<Launch>),
+    Tune(WorkerId, Tuning),
+    /// Requests that still run fail with `cause`.
+    Stop {
+        worker: WorkerId,
+        cause: String,
+        at_once: bool,
+    },
+}
+
+#[derive(Debug)]
+pub struct Launch {
+    pub model: String,
+    pub path: PathBuf,
+    pub placement: Placement,
+    pub threads: Option<u32>,
+    pub mmap: bool,
+    pub tuning: Tuning,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reply {
+    Granted(WorkerId),
+    /// A sentence for each change that a new config made.
+    Reconfigured(Vec<String>),
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("no model is named {name:?}. {hint}")]
+    Unknown { name: String, hint: String },
+    #[error("{model} has {limit} requests already. Try again soon, or raise `limits.queue`")]
+    QueueFull { model: String, limit: usize },
+    /// Nothing is wrong, but the model cannot be had now.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error("berthd is stopping")]
+    Stopping,
+}

@@ -1,0 +1,163 @@
+//! The one owner of the ledger and of the models' states.
+//!
+//! It takes events and returns actions. It does no I/O and reads no clock, so it is tested without
+//! processes. An event only records what has happened; what follows from it is then worked out
+//! from the state alone, so the order in which things happen makes no special cases.
+
+mod admission;
+mod callers;
+mod catalogue;
+mod events;
+mod leases;
+mod ledger;
+mod model;
+mod room;
+mod status;
+mod surveys;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use self::admission::Admission;
+pub use self::events::*;
+use self::leases::Leases;
+pub use self::ledger::{Ledger, device_budget};
+use self::model::Model;
+pub use self::room::Applicant;
+pub use self::status::Loaded;
+use crate::config::Config;
+use crate::host::HostLimits;
+
+pub struct Core {
+    config: Config,
+    config_error: Option<String>,
+    host: HostLimits,
+    pulled: BTreeMap<String, PathBuf>,
+    models: BTreeMap<String, Model>,
+    ledger: Ledger,
+    leases: Leases,
+    pin_peak: u64,
+    /// The one model that is being given room and loaded.
+    admission: Option<Admission>,
+    /// Callers who want the next probe, with the lent devices that each asks about.
+    probe_askers: Vec<(Ticket, Vec<String>)>,
+    /// The callers of the probe that runs.
+    probing: Option<Vec<Ticket>>,
+    /// Once the daemon is stopping: when running requests are cut off.
+    stop_by: Option<Instant>,
+    next_worker: u64,
+    now: Instant,
+    actions: Vec<Action>,
+}
+
+impl Core {
+    pub fn new(config: Config, host: HostLimits, now: Instant) -> Self {
+        let mut core = Self {
+            leases: Leases::new(host.pin_cap(config.pin_cap), host.page),
+            config,
+            config_error: None,
+            host,
+            pulled: BTreeMap::new(),
+            models: BTreeMap::new(),
+            ledger: Ledger::new(host),
+            pin_peak: 0,
+            admission: None,
+            probe_askers: Vec::new(),
+            probing: None,
+            stop_by: None,
+            next_worker: 0,
+            now,
+            actions: Vec::new(),
+        };
+        core.update_catalogue(&[]);
+        core
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
+        self.now = now;
+        match event {
+            Event::Ask(ticket, ask) => {
+                if let Some(reply) = self.ask(ticket, ask).transpose() {
+                    self.actions.push(Action::Reply(ticket, reply));
+                }
+            }
+            Event::Leave(ticket) => self.leave(ticket),
+            Event::Surveyed {
+                model,
+                subject,
+                finding,
+            } => self.surveyed(&model, &subject, finding),
+            Event::Probed(probe) => self.probed(probe),
+            Event::Checked(outcome) => self.checked(outcome),
+            Event::Worker(worker, report) => self.reported(worker, report),
+            Event::Pulled(pulled) => {
+                self.pulled = pulled;
+                self.update_catalogue(&[]);
+            }
+            Event::ConfigRejected(error) => self.config_error = Some(error),
+            Event::Stop => self.begin_stop(),
+            Event::Tick => {}
+        }
+        self.serve_waiters();
+        self.stop_finished_workers();
+        self.start_surveys();
+        self.admit();
+        self.start_probe();
+        self.tune_workers();
+        self.forget_removed();
+        mem::take(&mut self.actions)
+    }
+
+    /// When to send a [`Event::Tick`], if nothing else happens first.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let of_models = self.models.values().flat_map(|model| {
+            let missing = model.missing.as_ref();
+            [
+                model.idle_deadline(),
+                model.worker.as_ref().and_then(|worker| worker.shrink_by),
+                model
+                    .failure
+                    .as_ref()
+                    .filter(|_| model.wanted)
+                    .map(|failure| failure.retry_at),
+                missing.map(|missing| missing.retry_at),
+                missing
+                    .and(model.waiters.first())
+                    .map(|waiter| waiter.since + self.config.limits.wait),
+            ]
+        });
+        let drain_at = self.admission.as_ref().and_then(Admission::drain_at);
+        of_models
+            .chain([drain_at, self.stop_by])
+            .flatten()
+            .filter(|&at| at > self.now)
+            .min()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop_by.is_some()
+    }
+
+    /// Whether the daemon is stopping and every worker has ended.
+    pub fn is_finished(&self) -> bool {
+        self.is_stopping() && self.models.values().all(|model| model.worker.is_none())
+    }
+
+    fn begin_stop(&mut self) {
+        let first = self.stop_by.is_none();
+        self.stop_by = Some(if first {
+            self.now + self.config.limits.stop
+        } else {
+            self.now
+        });
+        for model in self.models.values_mut() {
+            model.dismiss(&Denial::Stopping, &mut self.actions);
+            model.retire(&Denial::Stopping.to_string(), &mut self.actions);
+        }
+    }
+}

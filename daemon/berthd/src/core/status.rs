@@ -1,0 +1,158 @@
+//! What the core shows of itself.
+
+use std::sync::Arc;
+
+use berth_api::{CacheCounts, ListedModel, ModelState, ModelStatus, PinStatus, Status};
+use berth_plan::Survey;
+
+use super::model::{Model, Phase, Step};
+use super::{Core, Ledger, WorkerId};
+use crate::config::{Config, ModelConfig};
+
+/// A loaded model whose setup a new config would change.
+pub struct Loaded {
+    pub name: String,
+    pub worker: WorkerId,
+    pub survey: Arc<Survey>,
+    pub now: ModelConfig,
+    pub next: ModelConfig,
+}
+
+impl Core {
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn pin_cap(&self) -> u64 {
+        self.leases.cap()
+    }
+
+    pub fn model_config(&self, name: &str) -> Option<&ModelConfig> {
+        self.models
+            .get(name)
+            .filter(|model| !model.removed)
+            .map(|model| &model.config)
+    }
+
+    pub fn affected_by(&self, config: &Config) -> Vec<Loaded> {
+        let affected = self
+            .catalogue(config)
+            .into_iter()
+            .filter_map(|(name, (next, _))| {
+                let model = self.models.get(&name)?;
+                let worker = model
+                    .worker
+                    .as_ref()
+                    .filter(|worker| worker.phase == Phase::Ready)?
+                    .id;
+                let survey = model.surveyed.as_ref()?.survey.clone();
+                (next.setup != model.config.setup).then(|| Loaded {
+                    name,
+                    worker,
+                    survey,
+                    now: model.config.clone(),
+                    next,
+                })
+            });
+        affected.collect()
+    }
+
+    pub fn status(&self) -> Status {
+        Status {
+            pin: PinStatus {
+                cap: self.leases.cap(),
+                used: self.pinned(),
+                peak: self.pin_peak,
+                notes: self.host.pin_notes(self.config.pin_cap),
+            },
+            config_error: self.config_error.clone(),
+            devices: self.ledger.device_status(&self.config.hardware),
+            host: self.ledger.host_status(&self.config.hardware),
+            models: self
+                .models
+                .keys()
+                .filter_map(|name| self.model_status(name))
+                .collect(),
+        }
+    }
+
+    /// Without sizes, which take a look at the files.
+    pub fn list(&self) -> Vec<ListedModel> {
+        let listed = self.known_models().map(|(name, model)| ListedModel {
+            name: name.clone(),
+            origin: model.origin,
+            state: self.state(name, model).0,
+            path: model.config.setup.path.clone(),
+            size: None,
+        });
+        listed.collect()
+    }
+
+    pub fn model_status(&self, name: &str) -> Option<ModelStatus> {
+        let model = self.models.get(name)?;
+        let (state, reason) = self.state(name, model);
+        let unloaded = ModelStatus {
+            name: name.into(),
+            state,
+            reason: reason.map(str::to_owned),
+            queued: model.waiters.len() as u64,
+            ..ModelStatus::default()
+        };
+        let Some(worker) = &model.worker else {
+            return Some(unloaded);
+        };
+        let stats = &worker.stats;
+        let used_cache = stats.cache.filter(|cache| cache.uses > 0);
+        Some(ModelStatus {
+            progress: match worker.phase {
+                Phase::Loading(share) => Some(share),
+                _ => None,
+            },
+            pid: worker.pid,
+            plan: Some(worker.planned.plan.clone()),
+            active: worker.holders.len() as u64,
+            lease: worker.tuning.lease,
+            pinned: stats.pinned.total(),
+            pinned_by: stats.pinned,
+            pin_note: stats.pin_note.clone(),
+            tokens: stats.tokens,
+            cache: stats.cache.map(|cache| CacheCounts {
+                uses: cache.uses,
+                hits: cache.hits,
+                uploads: cache.uploads,
+            }),
+            hit_rate: used_cache.map(|cache| cache.hits as f64 / cache.uses as f64),
+            ..unloaded
+        })
+    }
+
+    fn state<'a>(&'a self, name: &str, model: &'a Model) -> (ModelState, Option<&'a str>) {
+        if let Some(worker) = &model.worker {
+            return match &worker.phase {
+                Phase::Loading(_) => (ModelState::Loading, None),
+                Phase::Ready => (ModelState::Ready, None),
+                Phase::Draining(why) | Phase::Stopping(why) => (ModelState::Draining, Some(why)),
+            };
+        }
+        let in_line = matches!(model.step, Step::InLine(_));
+        let waits_for = match self.admission.as_ref().filter(|_| in_line) {
+            Some(admission) if admission.model == name => admission.waits_for(),
+            Some(_) => Some("waiting for another model to load"),
+            None => None,
+        };
+        let missing = model
+            .missing
+            .as_ref()
+            .map(|missing| missing.reason.as_str());
+        match (missing.or(waits_for), &model.failure) {
+            (Some(reason), _) => (ModelState::Waiting, Some(reason)),
+            (None, Some(failure)) if !in_line => (ModelState::Failed, Some(&failure.cause)),
+            _ if model.is_needed() => (ModelState::Loading, None),
+            _ => (ModelState::Unloaded, None),
+        }
+    }
+}

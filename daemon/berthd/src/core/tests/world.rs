@@ -1,0 +1,472 @@
+//! Plays the core's surroundings: devices, children and time. At every step it checks what must
+//! always hold.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use berth_api::{ModelState, ModelStatus, PinnedBy};
+use berth_engine::protocol::Stats;
+use berth_plan::{
+    DeviceAddress, DeviceKind, FoundDevice, Layer, PinDemand, PlaceUsage, Placement, Sample,
+    Survey, Usage, Weight,
+};
+
+use crate::config::Config;
+use crate::core::*;
+use crate::host::HostLimits;
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+/// Of each card and lent device. The default budget is 1 GiB less.
+pub const CARD_MEMORY: u64 = 11 * GIB;
+/// What the driver takes on a card for each process.
+const CONTEXT_BYTES: u64 = 400 * MIB;
+/// Every worker would pin this much.
+const PIN_WANT: u64 = 300 * MIB;
+const LAYERS: u64 = 10;
+
+/// A config with these models. A file's name is its size in MiB.
+pub fn models(models: &[(&str, u64)]) -> String {
+    models
+        .iter()
+        .map(|(name, mib)| format!("models.{name}.path = \"{mib}\"\n"))
+        .collect()
+}
+
+pub struct World {
+    pub core: Core,
+    now: Instant,
+    pub cards: u32,
+    /// What other programs hold of each card.
+    pub taken: u64,
+    /// By how many hundredths real weights pass the survey's.
+    pub surplus: u64,
+    pub stamp: u64,
+    pub loads_fail: bool,
+    /// What the core has asked for and is not yet done.
+    pub chores: VecDeque<Chore>,
+    pub processes: BTreeMap<WorkerId, Process>,
+    pub spawned: usize,
+    pub replies: BTreeMap<Ticket, Result<Reply, Denial>>,
+    /// The callers who have not left.
+    pub present: Vec<Ticket>,
+    tickets: u64,
+    /// The most that may be locked: the cap, or an earlier one until the workers have caught up.
+    lock_limit: u64,
+}
+
+pub enum Chore {
+    Survey(String, Subject, Option<FileStamp>),
+    Probe(Vec<String>),
+    Check(Usage),
+    /// The worker does the next thing that it was told.
+    Run(WorkerId),
+}
+
+pub struct Process {
+    pub model: String,
+    placement: Placement,
+    usage: Usage,
+    pub locked: u64,
+    orders: VecDeque<Order>,
+}
+
+enum Order {
+    Load,
+    Tune(u64),
+    Stop,
+}
+
+impl World {
+    pub fn new(config: &str) -> Self {
+        let now = Instant::now();
+        let core = Core::new(
+            Config::parse(config).unwrap(),
+            HostLimits::unrestricted(64 * GIB),
+            now,
+        );
+        let mut world = Self {
+            lock_limit: core.pin_cap(),
+            core,
+            now,
+            cards: 1,
+            taken: 0,
+            surplus: 0,
+            stamp: 0,
+            loads_fail: false,
+            chores: VecDeque::new(),
+            processes: BTreeMap::new(),
+            spawned: 0,
+            replies: BTreeMap::new(),
+            present: Vec::new(),
+            tickets: 0,
+        };
+        world.tell(Event::Tick);
+        world
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        for action in self.core.handle(event, self.now) {
+            self.note(action);
+        }
+        let locked: u64 = self.processes.values().map(|process| process.locked).sum();
+        self.lock_limit = self.lock_limit.max(self.core.pin_cap());
+        assert!(locked <= self.lock_limit, "{locked} bytes are locked");
+        if self
+            .processes
+            .values()
+            .all(|process| process.orders.is_empty())
+            && locked <= self.core.pin_cap()
+        {
+            self.lock_limit = self.core.pin_cap();
+        }
+        let booked = self.core.ledger().workers();
+        assert!(
+            self.processes.keys().all(|id| booked.contains(id)),
+            "a process has no booking"
+        );
+    }
+
+    pub fn ask(&mut self, ask: Ask) -> Ticket {
+        self.tickets += 1;
+        let ticket = Ticket(self.tickets);
+        self.present.push(ticket);
+        self.tell(Event::Ask(ticket, ask));
+        ticket
+    }
+
+    /// A request that holds its model until it leaves. Everything that needs no waiting is done.
+    pub fn request(&mut self, model: &str) -> Ticket {
+        let ticket = self.ask(Ask::Answer {
+            model: model.into(),
+        });
+        self.settle();
+        ticket
+    }
+
+    /// A request that must be granted, and is over a second later.
+    #[track_caller]
+    pub fn answer(&mut self, model: &str) {
+        let ticket = self.request(model);
+        assert!(self.is_granted(ticket), "{:?}", self.replies.get(&ticket));
+        self.leave(ticket);
+        self.pass(1);
+    }
+
+    pub fn leave(&mut self, ticket: Ticket) {
+        self.present.retain(|&other| other != ticket);
+        self.tell(Event::Leave(ticket));
+    }
+
+    pub fn reconfigure(&mut self, config: &str) -> Ticket {
+        let config = Box::new(Config::parse(config).unwrap());
+        self.ask(Ask::Reconfigure {
+            config,
+            unaffected: Vec::new(),
+        })
+    }
+
+    pub fn is_granted(&self, ticket: Ticket) -> bool {
+        matches!(self.replies.get(&ticket), Some(Ok(Reply::Granted(_))))
+    }
+
+    #[track_caller]
+    pub fn denial(&self, ticket: Ticket) -> String {
+        self.replies[&ticket].as_ref().unwrap_err().to_string()
+    }
+
+    pub fn model(&self, name: &str) -> ModelStatus {
+        self.core.model_status(name).unwrap()
+    }
+
+    pub fn ready(&self) -> Vec<String> {
+        let models = self.core.status().models.into_iter();
+        models
+            .filter(|model| model.state == ModelState::Ready)
+            .map(|model| model.name)
+            .collect()
+    }
+
+    pub fn settle(&mut self) {
+        for _ in 0..10_000 {
+            if self.chores.is_empty() {
+                return;
+            }
+            self.finish(0);
+        }
+        panic!("the core never comes to rest");
+    }
+
+    /// Lets time pass, with ticks only where the core has asked for them.
+    pub fn pass(&mut self, seconds: u64) {
+        let end = self.now + Duration::from_secs(seconds);
+        self.settle();
+        while let Some(deadline) = self
+            .core
+            .next_deadline()
+            .filter(|&deadline| deadline <= end)
+        {
+            self.now = deadline;
+            self.tell(Event::Tick);
+            self.settle();
+        }
+        self.now = end;
+    }
+
+    /// Lets time pass while no chore gets done.
+    pub fn stall(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.tell(Event::Tick);
+    }
+
+    pub fn kill(&mut self, id: WorkerId) {
+        self.processes.remove(&id);
+        self.tell(Event::Worker(
+            id,
+            Report::Ended("its worker was killed".into()),
+        ));
+    }
+
+    pub fn worker(&self, model: &str) -> WorkerId {
+        *self
+            .processes
+            .iter()
+            .find(|(_, process)| process.model == model)
+            .unwrap()
+            .0
+    }
+
+    pub fn finish(&mut self, chore: usize) {
+        let event = match self.chores.remove(chore).unwrap() {
+            Chore::Survey(model, subject, unless) => Event::Surveyed {
+                model,
+                finding: self.survey(&subject, unless),
+                subject,
+            },
+            Chore::Probe(remotes) => Event::Probed(self.probe(remotes)),
+            Chore::Check(usage) => Event::Checked(Ok(usage)),
+            Chore::Run(id) => return self.run(id),
+        };
+        self.tell(event);
+    }
+
+    fn note(&mut self, action: Action) {
+        match action {
+            Action::Reply(ticket, reply) => {
+                assert!(self.replies.insert(ticket, reply).is_none(), "two replies")
+            }
+            Action::Survey {
+                model,
+                subject,
+                unless,
+            } => self.chores.push_back(Chore::Survey(model, subject, unless)),
+            Action::Probe { remotes } => self.chores.push_back(Chore::Probe(remotes)),
+            Action::Check {
+                path, placement, ..
+            } => self
+                .chores
+                .push_back(Chore::Check(self.usage(&path, &placement))),
+            Action::Spawn(id, launch) => self.spawn(id, *launch),
+            Action::Tune(id, tuning) => self.order(id, Order::Tune(tuning.lease)),
+            Action::Stop {
+                worker, at_once, ..
+            } => {
+                let holds_it =
+                    |ticket| self.replies.get(ticket) == Some(&Ok(Reply::Granted(worker)));
+                assert!(
+                    at_once || self.core.is_stopping() || !self.present.iter().any(holds_it),
+                    "a busy worker is stopped"
+                );
+                if at_once {
+                    self.processes.get_mut(&worker).unwrap().orders.clear();
+                }
+                self.order(worker, Order::Stop);
+            }
+        }
+    }
+
+    fn spawn(
+        &mut self,
+        id: WorkerId,
+        Launch {
+            model,
+            path,
+            placement,
+            tuning,
+            ..
+        }: Launch,
+    ) {
+        assert!(tuning.lease >= placement.pin.floor && tuning.lease % 4096 == 0);
+        assert!(
+            self.processes
+                .values()
+                .all(|process| process.model != model),
+            "two workers for {model}"
+        );
+        let usage = self.usage(&path, &placement);
+        for (device, used) in placement.devices.iter().zip(&usage.devices) {
+            let in_use = self.in_use(&device.address);
+            assert!(
+                in_use == 0 || matches!(device.address, DeviceAddress::Local { .. }),
+                "a lent device is shared"
+            );
+            assert!(
+                in_use + used.weights + CONTEXT_BYTES + self.taken <= CARD_MEMORY,
+                "out of memory"
+            );
+        }
+        self.processes.insert(
+            id,
+            Process {
+                model,
+                placement,
+                usage,
+                locked: tuning.lease,
+                orders: VecDeque::new(),
+            },
+        );
+        self.spawned += 1;
+        self.order(id, Order::Load);
+    }
+
+    fn order(&mut self, id: WorkerId, order: Order) {
+        self.processes.get_mut(&id).unwrap().orders.push_back(order);
+        self.chores.push_back(Chore::Run(id));
+    }
+
+    fn run(&mut self, id: WorkerId) {
+        let Some(process) = self.processes.get_mut(&id) else {
+            return;
+        };
+        let stats = |process: &Process| Stats {
+            pinned: PinnedBy {
+                weights: process.locked,
+                ..PinnedBy::default()
+            },
+            pin_demand: PinDemand {
+                want: PIN_WANT,
+                ..process.placement.pin
+            },
+            ..Stats::default()
+        };
+        let report = match process.orders.pop_front() {
+            Some(Order::Load) if !self.loads_fail => Report::Ready {
+                usage: process.usage.clone(),
+                stats: stats(process),
+            },
+            Some(Order::Tune(lease)) => {
+                process.locked = lease;
+                Report::Tuned(stats(process))
+            }
+            Some(Order::Load | Order::Stop) => return self.kill(id),
+            None => return,
+        };
+        self.tell(Event::Worker(id, report));
+    }
+
+    fn survey(&self, subject: &Subject, unless: Option<FileStamp>) -> Finding {
+        let (bytes, stamp) = (layer_bytes(&subject.path), FileStamp(self.stamp));
+        if bytes == 0 {
+            return Finding::Failed {
+                cause: "the file is empty".into(),
+                stamp: None,
+            };
+        }
+        if unless == Some(stamp) {
+            return Finding::Unchanged;
+        }
+        let layer = |index| Layer {
+            weights: vec![Weight {
+                name: format!("blk.{index}"),
+                bytes,
+                movable: false,
+            }],
+            experts: None,
+        };
+        let survey = Survey {
+            trained_context: 256,
+            layers: (0..LAYERS).map(layer).collect(),
+            logits: MIB,
+            samples: vec![Sample {
+                context: 256,
+                state: vec![0; LAYERS as usize],
+                ..Sample::default()
+            }],
+            ..Survey::default()
+        };
+        Finding::Surveyed(Surveyed {
+            first_shard: subject.path.clone(),
+            stamp,
+            survey: Arc::new(survey),
+        })
+    }
+
+    fn usage(&self, path: &Path, placement: &Placement) -> Usage {
+        let layer = layer_bytes(path) * (100 + self.surplus) / 100;
+        let place = |layers: u32| PlaceUsage {
+            weights: u64::from(layers) * layer,
+            ..PlaceUsage::default()
+        };
+        Usage {
+            devices: placement
+                .devices
+                .iter()
+                .map(|device| place(device.dense_layers))
+                .collect(),
+            host: place(placement.host_layers),
+        }
+    }
+
+    fn probe(&self, remotes: Vec<String>) -> Probe {
+        let found = |address: DeviceAddress, kind| FoundDevice {
+            free: CARD_MEMORY - self.taken - self.in_use(&address),
+            addresses: vec![address],
+            description: "a card".into(),
+            kind,
+            uuid: None,
+            memory: CARD_MEMORY,
+        };
+        let card = |index| {
+            found(
+                DeviceAddress::Local {
+                    name: format!("CUDA{index}"),
+                    pci: None,
+                },
+                DeviceKind::Discrete,
+            )
+        };
+        let remote = remotes.into_iter().map(|endpoint| {
+            let address = DeviceAddress::Remote(endpoint.clone());
+            assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
+            (endpoint, Ok(found(address, DeviceKind::Remote)))
+        });
+        Probe {
+            local: Ok((0..self.cards).map(card).collect()),
+            remote: remote.collect(),
+        }
+    }
+
+    fn in_use(&self, address: &DeviceAddress) -> u64 {
+        let places = self
+            .processes
+            .values()
+            .flat_map(|process| process.placement.devices.iter().zip(&process.usage.devices));
+        places
+            .filter(|(device, _)| device.address == *address)
+            .map(|(_, used)| used.weights + CONTEXT_BYTES)
+            .sum()
+    }
+}
+
+fn layer_bytes(path: &Path) -> u64 {
+    path.file_name()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
+        * MIB
+        / LAYERS
+}
