@@ -1,0 +1,162 @@
+//! Draws `ctl status`: the models, the machine's memory, and each loaded model's plan.
+
+use berth_api::{ModelState, ModelStatus, Status, size_text};
+use console::style;
+
+use crate::draw_plan;
+use crate::output::{plain, table};
+
+pub const NO_MODELS: &str = "No models yet. Fetch one with `ctl pull`, or add one to the config.";
+const BAR_CELLS: usize = 30;
+
+pub fn status(status: &Status) -> String {
+    let rejection = status.config_error.iter().map(|error| {
+        let head = style("The config on disk is rejected, and the one before it stays in force:");
+        format!("{}\n{}\n", head.red().bold(), plain(error))
+    });
+    let details = status.models.iter().filter_map(details);
+    let sections: Vec<_> = rejection
+        .chain([models(&status.models), memory(status)])
+        .chain(details)
+        .collect();
+    sections.join("\n")
+}
+
+/// What `ctl load` ends with.
+pub fn loaded(model: &ModelStatus) -> String {
+    let plan = model.plan.as_ref().map(draw_plan::plan).unwrap_or_default();
+    format!(
+        "{} is {}. {plan}{}",
+        model.name,
+        model.state,
+        pin_note(model)
+    )
+}
+
+pub fn state(state: ModelState) -> String {
+    let text = style(state);
+    match state {
+        ModelState::Ready => text.green(),
+        ModelState::Failed => text.red(),
+        ModelState::Unloaded => text.dim(),
+        ModelState::Waiting | ModelState::Loading | ModelState::Draining => text.yellow(),
+    }
+    .to_string()
+}
+
+fn models(models: &[ModelStatus]) -> String {
+    if models.is_empty() {
+        return format!("{NO_MODELS}\n");
+    }
+    let rows = models.iter().map(|model| {
+        let of_worker = |text: String| {
+            if model.pid.is_some() {
+                text
+            } else {
+                "-".into()
+            }
+        };
+        let progress = model
+            .progress
+            .map(|share| format!(" {:.0}%", share * 100.0));
+        [
+            model.name.clone(),
+            state(model.state) + &progress.unwrap_or_default(),
+            of_worker(model.pid.unwrap_or(0).to_string()),
+            model.active.to_string(),
+            model.queued.to_string(),
+            of_worker(model.tokens.to_string()),
+            of_worker(size_text(model.pinned)),
+            model
+                .hit_rate
+                .map_or("-".into(), |rate| format!("{:.1}%", rate * 100.0)),
+        ]
+    });
+    table(
+        [
+            "MODEL", "STATE", "PID", "ACTIVE", "QUEUED", "TOKENS", "PINNED", "HIT RATE",
+        ],
+        rows,
+    )
+}
+
+fn memory(
+    Status {
+        devices, host, pin, ..
+    }: &Status,
+) -> String {
+    let row = |name: &str, used: u64, of: u64, remark: String| {
+        [
+            name.into(),
+            bar(used, of),
+            format!("{} of {}{remark}", size_text(used), size_text(of)),
+        ]
+    };
+    let devices = devices.iter().map(|device| match &device.missing {
+        Some(reason) => [
+            device.name.clone(),
+            style("missing").red().to_string(),
+            plain(reason),
+        ],
+        None => row(&device.name, device.booked, device.budget, String::new()),
+    });
+    let host = row("host", host.booked, host.budget, String::new());
+    let pinned = row(
+        "pinned",
+        pin.used,
+        pin.cap,
+        format!(", peak {}", size_text(pin.peak)),
+    );
+    let notes: String = pin.notes.iter().map(|note| warning(note)).collect();
+    table(["MEMORY", "", ""], devices.chain([host, pinned])) + &notes
+}
+
+fn bar(used: u64, of: u64) -> String {
+    let share = (used as f64 / of.max(1) as f64).min(1.0);
+    let full = (share * BAR_CELLS as f64).ceil() as usize;
+    format!(
+        "[{}{}]",
+        style("#".repeat(full)).cyan(),
+        style("·".repeat(BAR_CELLS - full)).dim()
+    )
+}
+
+/// `None` where there is no more to say than the model's row does.
+fn details(model: &ModelStatus) -> Option<String> {
+    let name = style(&model.name).bold();
+    let Some(plan) = &model.plan else {
+        return Some(format!(
+            "{name} ({}): {}\n",
+            model.state,
+            plain(model.reason.as_ref()?)
+        ));
+    };
+    let mut text = format!("{name}: context {}", plan.context);
+    if let Some(reason) = &model.reason {
+        text += &format!("; {} because {reason}", model.state);
+    }
+    text += &format!("\n{}", draw_plan::places(plan));
+    if model.lease > 0 {
+        let by = model.pinned_by;
+        let [pinned, lease, weights, staging, engine] =
+            [model.pinned, model.lease, by.weights, by.staging, by.engine].map(size_text);
+        text += &format!(
+            "Pinned {pinned} of a lease of {lease}: weights {weights}, staging {staging}, engine {engine}\n"
+        );
+    }
+    if let Some(cache) = model.cache {
+        text += &format!(
+            "Expert cache: {} hits in {} uses, {} uploads\n",
+            cache.hits, cache.uses, cache.uploads
+        );
+    }
+    Some(text + &pin_note(model))
+}
+
+fn pin_note(model: &ModelStatus) -> String {
+    model.pin_note.as_deref().map(warning).unwrap_or_default()
+}
+
+fn warning(text: &str) -> String {
+    format!("{} {}\n", style("warning:").yellow().bold(), plain(text))
+}
