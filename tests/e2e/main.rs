@@ -1,4 +1,11 @@
 //! End-to-end tests, as one binary with a module for each topic, because linking is slow.
+mod admission;
+mod api;
+mod config;
+mod ctl;
 mod import;
+mod lifecycle;
 mod model_files;
+mod pinning;
 mod pull;
+mod tiny;

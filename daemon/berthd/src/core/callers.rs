@@ -105,7 +105,7 @@ impl Core {
         };
         let denial = Denial::Unavailable(format!("{name} was unloaded before it could answer"));
         model.dismiss(&denial, &mut self.actions);
-        model.retire("it was unloaded", &mut self.actions);
+        model.retire("an operator asked for it", &mut self.actions);
         model.failure = None;
         model.removed |= model.origin == Origin::File;
         if model.worker.is_none() {
