@@ -7,5 +7,7 @@ mod import;
 mod lifecycle;
 mod model_files;
 mod pinning;
+mod plan_lent;
+mod plan_rigs;
 mod pull;
 mod tiny;

@@ -1,14 +1,12 @@
 //! Plans that load nothing: for `ctl plan`, and for judging a new config.
 
-use std::sync::Arc;
-
 use berth_api::Plan;
 use berth_api::control::RigFile;
-use berth_plan::{Margins, Request, Survey, plan};
+use berth_plan::{MAX_CHECKS, Margins, Planned, Request, plan};
 
 use crate::children::jobs;
 use crate::config::{ModelConfig, Rig, Setup};
-use crate::core::{Applicant, Ask, Denial, Finding, Ledger, Subject};
+use crate::core::{Applicant, Ask, Denial, Finding, Ledger, Subject, Surveyed};
 use crate::supervisor::Supervisor;
 
 /// The plan that a load would end up with, after whatever evictions it takes.
@@ -17,41 +15,66 @@ pub async fn on_this_machine(
     name: &str,
     config: &ModelConfig,
 ) -> Result<Plan, Denial> {
-    let survey = survey(name, &config.setup).await?;
+    let surveyed = surveyed(name, &config.setup).await?;
     let ledger = probed_ledger(supervisor, config.setup.remotes()).await?;
     let pin_cap = supervisor.look(|core| core.pin_cap()).await?;
-    let applicant = Applicant {
-        name,
-        config,
-        survey: &survey,
-        pin_cap,
-        margins: &Margins::default(),
-    };
-    let planned = applicant
-        .alone(&ledger)
-        .map_err(|obstacle| Denial::Failed(obstacle.to_string()))?;
-    Ok(planned.plan)
+    confirm(name, &surveyed, |margins| {
+        let applicant = Applicant {
+            name,
+            config,
+            survey: &surveyed.survey,
+            pin_cap,
+            margins,
+        };
+        applicant
+            .alone(&ledger)
+            .map_err(|obstacle| obstacle.to_string())
+    })
+    .await
 }
 
 /// The rig's policy stands in for the model's, which names this machine's devices.
 pub async fn on_a_rig(rig: &RigFile, name: &str, setup: &Setup) -> Result<Plan, Denial> {
     let rig = Rig::parse(rig).map_err(|error| Denial::Failed(error.to_string()))?;
+    let surveyed = surveyed(name, setup).await?;
     let request = Request {
         model: name,
         policy_name: None,
         machine: &rig.machine,
         policy: &rig.policy,
         wishes: setup.wishes,
-        survey: &*survey(name, setup).await?,
+        survey: &surveyed.survey,
     };
-    let planned = plan(&request, &Margins::default())
-        .map_err(|refusal| Denial::Failed(refusal.to_string()))?;
-    Ok(planned.plan)
+    confirm(name, &surveyed, |margins| {
+        plan(&request, margins).map_err(|refusal| refusal.to_string())
+    })
+    .await
 }
 
-pub async fn survey(name: &str, setup: &Setup) -> Result<Arc<Survey>, Denial> {
+/// Corrects a plan by dry runs, as a load does, but on stand-ins: the real devices may be busy, or
+/// only described.
+async fn confirm(
+    name: &str,
+    surveyed: &Surveyed,
+    plan: impl Fn(&Margins) -> Result<Planned, String>,
+) -> Result<Plan, Denial> {
+    let mut margins = Margins::default();
+    for _ in 0..MAX_CHECKS {
+        let planned = plan(&margins).map_err(Denial::Failed)?;
+        let usage = jobs::check(name, surveyed.first_shard.clone(), planned.on_stand_ins()).await;
+        let measured = planned.measured(&usage.map_err(Denial::Failed)?);
+        if !margins.widen(&planned, &measured) {
+            return Ok(measured.plan);
+        }
+    }
+    Err(Denial::Failed(format!(
+        "{name} does not fit: {MAX_CHECKS} dry runs each passed a budget. Lower its `context`."
+    )))
+}
+
+pub async fn surveyed(name: &str, setup: &Setup) -> Result<Surveyed, Denial> {
     match jobs::survey(name, &Subject::of(setup), None).await {
-        Finding::Surveyed(surveyed) => Ok(surveyed.survey),
+        Finding::Surveyed(surveyed) => Ok(surveyed),
         Finding::Failed { cause, .. } => Err(Denial::Failed(cause)),
         Finding::Unchanged => unreachable!("no stamp was given"),
     }

@@ -142,8 +142,9 @@ impl Reloader {
         let same_subject = Subject::of(&now.setup) == Subject::of(&next.setup);
         let next_survey = match same_subject {
             true => loaded.survey.clone(),
-            false => preview::survey(name, &next.setup)
+            false => preview::surveyed(name, &next.setup)
                 .await
+                .map(|surveyed| surveyed.survey)
                 .map_err(|denial| denial.to_string())?,
         };
         // Pin settings apply in place, so both plans are made with the new ones.

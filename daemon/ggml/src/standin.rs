@@ -1,7 +1,7 @@
 //! A GPU that is not there, for dry runs: it takes every operation and only notes sizes.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
 
@@ -43,7 +43,7 @@ impl StateTensor {
 /// The context of a stand-in's buffer type.
 #[derive(Debug)]
 struct Memory {
-    name: &'static CStr,
+    name: CString,
     /// By address, as some models repeat a name in several caches.
     seen: Mutex<HashMap<usize, StateTensor>>,
 }
@@ -59,10 +59,10 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// The engine tells memories apart by name, so each stand-in of a model needs its own.
-    pub fn new(memory_name: &'static CStr) -> Self {
+    /// The engine tells memories apart by name, so each stand-in of a model needs its own label.
+    pub fn new(label: &str) -> Self {
         let memory: &'static Memory = Box::leak(Box::new(Memory {
-            name: memory_name,
+            name: CString::new(format!("stand-in {label:?}")).expect("a NUL is escaped"),
             seen: Mutex::default(),
         }));
         let device = Box::into_raw(Box::default());

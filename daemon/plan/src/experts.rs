@@ -111,7 +111,7 @@ fn fill_caches(layout: &mut Layout) {
 
     let strategy = strategy(layout, hot);
     let caches = loop {
-        let caches = share_out(wanted, &candidates, strategy, sizes.cache_step);
+        let caches = share_out(wanted, &candidates, strategy);
         let smallest = (0..caches.len()).rev().min_by_key(|&lane| caches[lane]);
         let Some(lane) = smallest.filter(|&lane| caches[lane] < sizes.least_cache) else {
             break caches;
@@ -135,15 +135,15 @@ fn fill_caches(layout: &mut Layout) {
     }
 }
 
-/// Divides up to `wanted` bytes among the candidates, in multiples of `step`.
-fn share_out(wanted: u64, candidates: &[Candidate], strategy: Strategy, step: u64) -> Vec<u64> {
+/// Divides up to `wanted` bytes among the candidates.
+fn share_out(wanted: u64, candidates: &[Candidate], strategy: Strategy) -> Vec<u64> {
     let up_to = |level: f64| {
         candidates.iter().map(move |candidate| {
             let full = (level * (candidate.taken + candidate.room) as f64) as u64;
-            full.saturating_sub(candidate.taken).min(candidate.room) / step * step
+            full.saturating_sub(candidate.taken).min(candidate.room)
         })
     };
-    let wanted = (wanted / step * step).min(up_to(f64::MAX).sum());
+    let wanted = wanted.min(up_to(f64::MAX).sum());
     let (floor, ceiling) = match strategy {
         Strategy::Fill => (0.0, f64::MAX),
         Strategy::Balanced => {

@@ -148,7 +148,7 @@ impl FoundDevice {
                 let name = name.to_ascii_lowercase();
                 index(&name).map_or(name, String::from)
             }
-            DeviceAddress::Remote(endpoint) => format!("rpc://{endpoint}"),
+            other => backend_id(other).map(String::from).unwrap_or_default(),
         }
     }
 
@@ -193,6 +193,7 @@ fn backend_id(address: &DeviceAddress) -> Option<DeviceId> {
     match address {
         DeviceAddress::Local { name, .. } => index(&name.to_ascii_lowercase()),
         DeviceAddress::Remote(endpoint) => Some(DeviceId::Remote(endpoint.clone())),
+        DeviceAddress::StandIn => None,
     }
 }
 

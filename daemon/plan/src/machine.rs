@@ -28,7 +28,6 @@ pub struct Host {
 pub struct Device {
     /// As policies name it.
     pub name: String,
-    /// For a rig's device, any local address will do.
     pub address: DeviceAddress,
     pub kind: DeviceKind,
     /// Its memory is the host's, so whatever lies here counts against both budgets.

@@ -153,7 +153,7 @@ fn cache(layout: &Layout) -> Option<String> {
     let devices = devices_with(layout, |load| load.cache > 0)?;
     let (cached, all) = (layout.sum(|load| load.cache), sizes.all_experts());
     let limit = match layout.task.request.policy.hot_budget {
-        Some(budget) if budget < cached + sizes.cache_step => "`hot_budget` allows",
+        Some(budget) if budget == cached => "`hot_budget` allows",
         _ => "there is room for",
     };
     Some(format!(

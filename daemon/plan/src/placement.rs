@@ -37,6 +37,8 @@ pub enum DeviceAddress {
     Local { name: String, pci: Option<String> },
     /// `host:port` of a lent device.
     Remote(String),
+    /// No real device, so good only for a dry run.
+    StandIn,
 }
 
 /// A plan as the engine takes it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_api::{Place, Plan};
 
-use crate::{HOST, PlaceUsage, Placement, Usage};
+use crate::{DeviceAddress, PlaceUsage, Placement, Usage};
 
 /// How many dry runs a load may take before it gives up on a plan that keeps passing a budget.
 pub const MAX_CHECKS: usize = 4;
@@ -64,8 +64,21 @@ impl Planned {
             ..usage.host
         };
         record(&mut measured.plan.host, &host, 0);
+        if !self.host.mmap {
+            // A dry run copies nothing, so it leaves out the experts that devices hold too.
+            measured.plan.host.cold = self.plan.host.cold.max(host.cold);
+        }
         measured.settle_host();
         measured
+    }
+
+    /// The same placement on stand-in devices, for a dry run that needs no real one.
+    pub fn on_stand_ins(&self) -> Placement {
+        let mut placement = self.placement.clone();
+        for device in &mut placement.devices {
+            device.address = DeviceAddress::StandIn;
+        }
+        placement
     }
 
     /// The first place that holds more than its budget.
@@ -128,11 +141,10 @@ impl Margins {
             return false;
         }
         for (before, after) in planned.places().zip(measured.places()) {
-            let surplus = match before.name.as_str() {
-                // Experts that moved to disk hide what the rest has grown by.
-                HOST => (after.total + after.mapped).saturating_sub(before.total + before.mapped),
-                _ => after.total.saturating_sub(before.total),
-            };
+            // Counted apart, since what a cache leaves unused changes from plan to plan.
+            let growth = |bytes: fn(&Place) -> u64| bytes(after).saturating_sub(bytes(before));
+            let surplus = growth(|place| place.weights + place.state + place.compute)
+                + growth(|place| place.hot + place.cold + place.mapped);
             let margin = self.0.entry(before.name.clone()).or_default();
             *margin = surplus.max(*margin);
         }

@@ -22,8 +22,6 @@ pub struct Sizes<'a> {
     pub stream: u64,
     /// One token's experts of each layout. A smaller cache is of no use.
     pub least_cache: u64,
-    /// Every expert's size is a multiple of this.
-    pub cache_step: u64,
 }
 
 impl<'a> Sizes<'a> {
@@ -51,7 +49,6 @@ impl<'a> Sizes<'a> {
             scratch: scratch.max().unwrap_or(0),
             stream: 2 * STREAMED_EXPERTS * each().max().unwrap_or(0),
             least_cache: used * each().sum::<u64>(),
-            cache_step: each().fold(0, gcd).max(1),
         })
     }
 
@@ -98,8 +95,4 @@ impl<'a> Sizes<'a> {
     fn has_layer(&self, run: &Run) -> bool {
         run.start < run.end.min(self.output())
     }
-}
-
-fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

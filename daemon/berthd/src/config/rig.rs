@@ -76,16 +76,12 @@ impl Rig {
 
 impl DeviceKeys {
     fn device(self, name: String) -> Device {
-        let local = DeviceAddress::Local {
-            name: name.clone(),
-            pci: None,
-        };
         let (address, kind) = match self.id {
             Some(DeviceId::Remote(endpoint)) => {
                 (DeviceAddress::Remote(endpoint), DeviceKind::Remote)
             }
-            _ if self.unified => (local, DeviceKind::Integrated),
-            _ => (local, DeviceKind::Discrete),
+            _ if self.unified => (DeviceAddress::StandIn, DeviceKind::Integrated),
+            _ => (DeviceAddress::StandIn, DeviceKind::Discrete),
         };
         let Size(memory) = self.memory;
         let budget = device_budget(memory, 0, self.budget.map(|budget| budget.of(memory)));

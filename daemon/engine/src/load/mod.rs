@@ -6,9 +6,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use berth_experts::{Adapters, Executor, Held, Site, Streaming, expert_layer, expert_pattern};
-use berth_ggml::{CacheType, Context, ContextOptions, Device, LoadMode, Model, ModelOptions};
+use berth_ggml::{
+    CacheType, Context, ContextOptions, Device, LoadMode, Model, ModelOptions, StandIn,
+};
 use berth_pin::{Backing, Lease, Registrar};
-use berth_plan::{DeviceAddress, KvType, Placement, Usage};
+use berth_plan::{ContextShape, DeviceAddress, KvType, Placement, Usage};
 use berth_store::ModelFiles;
 
 use crate::Error;
@@ -47,6 +49,7 @@ pub struct Running<'p> {
 pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device, Error> {
     match address {
         DeviceAddress::Remote(endpoint) => Ok(Device::remote(endpoint)?),
+        DeviceAddress::StandIn => Ok(StandIn::new(label).device()),
         DeviceAddress::Local { name, pci } => (Device::local().into_iter())
             .find(|device| {
                 device.name() == *name && (pci.is_none() || device.pci_address() == *pci)
@@ -128,14 +131,7 @@ impl Placed {
     }
 
     pub fn context(&self, threads: u32) -> Result<Context<'_>, Error> {
-        let shape = self.placement.shape;
-        let options = ContextOptions {
-            context: shape.context,
-            sequences: shape.parallel,
-            batch: shape.batch,
-            cache: cache_type(shape.kv),
-            threads,
-        };
+        let options = context_options(self.placement.shape, threads);
         Ok(Context::new(&self.model, &options)?)
     }
 
@@ -204,6 +200,16 @@ impl Placed {
 
     pub fn usage(&self, context: &Context, held: &Held) -> Usage {
         usage::measure(self, context, held)
+    }
+}
+
+pub(crate) fn context_options(shape: ContextShape, threads: u32) -> ContextOptions {
+    ContextOptions {
+        context: shape.context,
+        sequences: shape.parallel,
+        batch: shape.batch,
+        cache: cache_type(shape.kv),
+        threads,
     }
 }
 

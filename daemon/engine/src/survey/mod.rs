@@ -10,6 +10,7 @@ mod weights;
 
 use std::path::Path;
 
+use berth_experts::expert_pattern;
 use berth_ggml::{LoadMode, Model, ModelOptions, StandIn};
 use berth_plan::{Survey, Wishes};
 use berth_store::gguf::Value;
@@ -35,9 +36,9 @@ struct StandIns {
 pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
     let files = ModelFiles::open(path)?;
     let stand_ins = StandIns {
-        layers: StandIn::new(c"layers"),
-        output: StandIn::new(c"output"),
-        experts: StandIn::new(c"experts"),
+        layers: StandIn::new("layers"),
+        output: StandIn::new("output"),
+        experts: StandIn::new("experts"),
     };
     // Without a count the engine refuses the file, and says why.
     let blocks = most(&files, "block_count").min(u16::MAX.into());
@@ -60,8 +61,10 @@ pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
 
 fn lay_out(files: &ModelFiles, stand_ins: &StandIns, layers: u32) -> berth_ggml::Result<Model> {
     let largest = weights::largest_experts(files).map(|layer| {
-        let pattern = format!(r"^blk\.{layer}\.ffn_(gate|up|down|gate_up)_exps\.");
-        (pattern, stand_ins.experts.device().buffer_type())
+        (
+            expert_pattern(&[layer as u32]),
+            stand_ins.experts.device().buffer_type(),
+        )
     });
     let options = ModelOptions {
         devices: vec![

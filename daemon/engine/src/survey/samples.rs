@@ -1,9 +1,10 @@
 //! Measures state and compute buffers at a few contexts, between which they grow in a line.
 
-use berth_ggml::{CacheType, Context, ContextOptions, Device, Model, Result, StateTensor};
+use berth_ggml::{Context, Device, Model, Result, StateTensor};
 use berth_plan::{BATCH, Compute, ContextWish, KvType, Sample, Wishes};
 
 use super::StandIns;
+use crate::load::{cache_type, context_options};
 
 /// Even a dry run keeps a record for each token, so longer contexts are read off the line.
 const LONGEST: u32 = 1 << 20;
@@ -57,14 +58,7 @@ pub fn take(
 }
 
 fn measure(model: &Model, stand_ins: &StandIns, wishes: &Wishes, tokens: u32) -> Result<Measured> {
-    let shape = wishes.shape(tokens);
-    let options = ContextOptions {
-        context: shape.context,
-        sequences: shape.parallel,
-        batch: shape.batch,
-        cache: cache_type(shape.kv),
-        threads: 1,
-    };
+    let options = context_options(wishes.shape(tokens), 1);
     let uses = Context::new(model, &options)?.memory_use();
     let state = stand_ins.layers.take_state();
     let on = |device: Device| {
@@ -102,13 +96,5 @@ impl Measured {
             state,
             compute: self.compute,
         })
-    }
-}
-
-fn cache_type(kv: KvType) -> CacheType {
-    match kv {
-        KvType::F16 => CacheType::F16,
-        KvType::Q8_0 => CacheType::Q8_0,
-        KvType::Q4_0 => CacheType::Q4_0,
     }
 }

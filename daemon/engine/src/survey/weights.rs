@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use berth_experts::expert_layer;
 use berth_ggml::{Model, StandIn, Weight};
 use berth_plan::{Experts, Layer, Survey};
 use berth_store::ModelFiles;
@@ -17,16 +18,6 @@ const DOWN: &str = "ffn_down_exps.weight";
 fn in_layer(name: &str) -> Option<(usize, &str)> {
     let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     Some((layer.parse().ok()?, rest))
-}
-
-fn is_routed(name_in_layer: &str) -> bool {
-    matches!(
-        name_in_layer.split_once("_exps."),
-        Some((
-            "ffn_gate" | "ffn_up" | "ffn_down" | "ffn_gate_up",
-            "weight" | "bias" | "scale"
-        ))
-    )
 }
 
 /// The first of the layers whose experts compute the most values.
@@ -67,7 +58,7 @@ pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize) -> Survey {
         let name = weight.name();
         let layer = match in_layer(&name) {
             _ if on(stand_ins.output, &weight) => layers,
-            Some((layer, rest)) if is_routed(rest) => {
+            Some((layer, _)) if expert_layer(&name).is_some() => {
                 routed.entry(layer).or_default().push(weight);
                 continue;
             }

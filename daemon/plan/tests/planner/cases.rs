@@ -217,8 +217,13 @@ fn a_right_measurement_changes_nothing() {
     for budget in [1000, 3000] {
         let mut case = Case::new(alike(10, 10, 160), &[budget]);
         case.machine.host.budget = 300 * MIB;
+        case.survey.lazy = 900 * MIB;
         let planned = case.plan().unwrap();
-        let measured = planned.measured(&usage(&planned));
+        // The engine counts a lazy table among the host's weights.
+        let mut usage = usage(&planned);
+        usage.host.weights += case.survey.lazy;
+        usage.host.cold -= case.survey.lazy;
+        let measured = planned.measured(&usage);
         assert_eq!(measured, planned);
         assert!(!Margins::default().widen(&planned, &measured));
     }
