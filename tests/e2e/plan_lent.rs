@@ -133,6 +133,21 @@ fn a_layer_too_big_for_any_device_is_spread_over_the_pool() {
 }
 
 #[test]
+fn attention_matrices_spread_too() {
+    let spec = Spec {
+        width: 2048,
+        heads: 32,
+        kv_heads: 32,
+        ..Spec::unequal(&[256])
+    };
+    let trial = Trial::start(&spec, &["22MiB"; 3], r#"dense = ["a", "b", "c"]"#);
+    let plan = trial.load_as_planned();
+    let one_matrix = 2048 * 2048 * 34 / 32;
+    let weights = plan.devices.iter().map(|device| device.weights);
+    assert!(weights.max().unwrap() < 3 * one_matrix, "{plan:?}");
+}
+
+#[test]
 fn layers_that_do_not_fit_spill_to_a_listed_host() {
     let spec = unquantised(Spec::dense());
     let plan = Trial::start(&spec, &["8MiB"], r#"dense = ["a", "host"]"#).load_as_planned();

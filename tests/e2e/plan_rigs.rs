@@ -173,3 +173,14 @@ fn a_split_model_is_sized_by_all_its_shards() {
     let refusal = plan(&first).refusal();
     assert!(refusal.contains(last), "{refusal}");
 }
+
+/// Spreading this model's attention would cost it flash attention, and gigabytes with that.
+#[test]
+fn the_largest_context_does_not_cost_the_cards() {
+    let plan = plan_at("deepseek-v4-flash", &rig("gaming-pc"), "max");
+    assert!(plan.context > 500_000, "{plan:?}");
+    assert!(
+        plan.host.layers.is_empty() && plan.devices.len() == 2,
+        "{plan:?}"
+    );
+}

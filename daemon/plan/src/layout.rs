@@ -205,7 +205,7 @@ impl<'a> Layout<'a> {
         from_host.saturating_sub(cached.saturating_sub(cold))
     }
 
-    fn pin_demand(&self) -> PinDemand {
+    pub fn pin_demand(&self) -> PinDemand {
         let local = |device: &Device| device.kind != DeviceKind::Remote;
         let engine = self
             .used()
@@ -218,12 +218,16 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// The plan, without its notes.
-    pub fn finish(&self) -> Planned {
+    /// The most that the model will pin.
+    pub fn pin_limit(&self) -> u64 {
+        let request = &self.task.request;
+        let allowed = request.policy.pin.unwrap_or(u64::MAX);
+        (self.pin_demand().want).min(allowed.min(request.machine.host.pin_cap))
+    }
+
+    pub fn finish(&self, reasons: Vec<String>) -> Planned {
         let Task { request, sizes, .. } = self.task;
         let (host, output) = (request.machine.host, sizes.output());
-        let pin = self.pin_demand();
-        let pin_limit = host.pin_cap.min(request.policy.pin.unwrap_or(u64::MAX));
         let mut planned = Planned {
             plan: Plan {
                 context: sizes.shape.context,
@@ -232,7 +236,7 @@ impl<'a> Layout<'a> {
                     .map(|(device, load)| load.place(&device.name, device.budget, output))
                     .collect(),
                 host: self.host.place(HOST, host.budget, output),
-                pin: pin.want.min(pin_limit),
+                pin: self.pin_limit(),
             },
             placement: Placement {
                 shape: sizes.shape,
@@ -241,8 +245,9 @@ impl<'a> Layout<'a> {
                     .map(|(device, load)| load.placement(device))
                     .collect(),
                 host_scratch: self.host.scratch,
-                pin,
+                pin: self.pin_demand(),
             },
+            reasons,
             host: HostFacts {
                 pool: host.budget,
                 unified: self.used().map(|(device, _)| device.unified).collect(),

@@ -3,9 +3,9 @@
 use berth_api::{ranges_text, size_text};
 
 use crate::layout::{Layout, Load};
-use crate::{ContextWish, DeviceKind, Planned, Strategy};
+use crate::{ContextWish, DeviceKind, Strategy};
 
-pub fn explain(layout: &Layout, planned: &Planned) -> Vec<String> {
+pub fn explain(layout: &Layout) -> Vec<String> {
     let dense = [
         context(layout),
         choice(layout),
@@ -17,11 +17,10 @@ pub fn explain(layout: &Layout, planned: &Planned) -> Vec<String> {
     ];
     let host = [
         cold(layout),
-        host_experts(layout, planned),
-        experts_on_disk(layout, planned),
+        host_experts(layout),
         tables_on_disk(layout),
         unified(layout),
-        pin(planned),
+        pin(layout),
     ];
     (dense.into_iter().flatten())
         .chain(layout.passed_over.iter().cloned())
@@ -52,8 +51,8 @@ fn context(layout: &Layout) -> Option<String> {
             "The model's whole context of {trained} tokens fits."
         )),
         ContextWish::Max => Some(format!(
-            "{context} tokens is the largest context that fits without moving more of the model \
-             to the host or to disk; the model's own is {trained}."
+            "The context is {context} of the model's {trained} tokens: more would not fit, or would \
+             start a spill to the host or to disk."
         )),
         ContextWish::Default if context < trained => Some(format!(
             "The context is {context} tokens by default; set `context` for up to {trained}."
@@ -114,8 +113,9 @@ fn spread(layout: &Layout) -> Option<String> {
     layers.sort_unstable();
     layers.dedup();
     let with_output = layers.pop_if(|last| *last as usize == output).is_some();
+    let plural = if layers.len() > 1 { "s" } else { "" };
     let parts = [
-        (!layers.is_empty()).then(|| format!("layer {}", ranges_text(&layers))),
+        (!layers.is_empty()).then(|| format!("layer{plural} {}", ranges_text(&layers))),
         with_output.then(|| "the output".to_owned()),
     ];
     let parts: Vec<String> = parts.into_iter().flatten().collect();
@@ -172,23 +172,21 @@ fn cold(layout: &Layout) -> Option<String> {
     ))
 }
 
-fn host_experts(layout: &Layout, planned: &Planned) -> Option<String> {
-    let held = size_text(planned.plan.host.cold);
-    if planned.plan.host.cold == 0 {
+fn host_experts(layout: &Layout) -> Option<String> {
+    if layout.host.cold == 0 {
         return None;
     }
-    let mut note = match layout.task.request.wishes.mmap {
-        true => format!("The host holds {held} of experts, and computes them in place"),
-        false => format!("With `mmap = false` the host holds a copy of all {held} of experts"),
-    };
+    let mut note = String::from(match layout.task.request.wishes.mmap {
+        true => "The host computes the experts that no device holds, straight from the file",
+        false => "With `mmap = false` the host keeps a copy of every expert, hot ones too",
+    });
     if let Some(device) = devices_with(layout, |load| load.stream > 0) {
         note += &format!("; a long prompt may stream them through {device}");
     }
     Some(note + ".")
 }
 
-fn experts_on_disk(layout: &Layout, planned: &Planned) -> Option<String> {
-    let mapped = planned.plan.host.mapped - layout.task.sizes.survey.lazy;
+pub fn experts_on_disk(mapped: u64) -> Option<String> {
     (mapped > 0).then(|| {
         format!(
             "{} of experts pass the host's budget. They stay mapped and are read from disk as \
@@ -217,8 +215,8 @@ fn unified(layout: &Layout) -> Option<String> {
     ))
 }
 
-fn pin(planned: &Planned) -> Option<String> {
-    let (demand, limit) = (planned.placement.pin, planned.plan.pin);
+fn pin(layout: &Layout) -> Option<String> {
+    let (demand, limit) = (layout.pin_demand(), layout.pin_limit());
     let pinned = size_text(limit);
     if limit < demand.floor {
         Some(format!(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_api::{Place, Plan};
 
-use crate::{DeviceAddress, PlaceUsage, Placement, Usage};
+use crate::{DeviceAddress, PlaceUsage, Placement, Usage, notes};
 
 /// How many dry runs a load may take before it gives up on a plan that keeps passing a budget.
 pub const MAX_CHECKS: usize = 4;
@@ -16,6 +16,8 @@ pub struct Planned {
     /// For the worker.
     pub placement: Placement,
     pub(crate) host: HostFacts,
+    /// The plan's notes that no measurement changes.
+    pub(crate) reasons: Vec<String>,
 }
 
 /// What it takes to work out the host's figures again from measured ones.
@@ -101,6 +103,8 @@ impl Planned {
         host.cold -= on_disk;
         host.mapped = self.host.lazy + on_disk;
         host.total = fixed + host.cold;
+        self.plan.notes.clone_from(&self.reasons);
+        self.plan.notes.extend(notes::experts_on_disk(on_disk));
     }
 
     fn unified_bytes(&self) -> u64 {
@@ -131,7 +135,11 @@ fn record(place: &mut Place, used: &PlaceUsage, whole: u64) {
 ///
 /// The survey ran on a stand-in device, and a real back end may pad a tensor or lack an operation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Margins(BTreeMap<String, u64>);
+pub struct Margins {
+    bytes: BTreeMap<String, u64>,
+    /// Spreading tensors turned out to cost more than it saves.
+    pub(crate) whole_layers_only: bool,
+}
 
 impl Margins {
     /// Learns how far `planned` fell short of `measured`, if that passes a budget. Returns whether
@@ -140,18 +148,30 @@ impl Margins {
         if measured.over_budget().is_none() {
             return false;
         }
+        // The engine gives up a fused operation, such as flash attention, whose weights lie on
+        // another device. A margin for that would outlast its cause.
+        let mut places = planned.places().zip(measured.places());
+        let spread = planned
+            .placement
+            .devices
+            .iter()
+            .any(|d| !d.tensors.is_empty());
+        if spread && places.any(|(before, after)| after.compute > 2 * before.compute) {
+            self.whole_layers_only = true;
+            return true;
+        }
         for (before, after) in planned.places().zip(measured.places()) {
             // Counted apart, since what a cache leaves unused changes from plan to plan.
             let growth = |bytes: fn(&Place) -> u64| bytes(after).saturating_sub(bytes(before));
             let surplus = growth(|place| place.weights + place.state + place.compute)
                 + growth(|place| place.hot + place.cold + place.mapped);
-            let margin = self.0.entry(before.name.clone()).or_default();
+            let margin = self.bytes.entry(before.name.clone()).or_default();
             *margin = surplus.max(*margin);
         }
         true
     }
 
     pub(crate) fn of(&self, place: &str) -> u64 {
-        self.0.get(place).copied().unwrap_or(0)
+        self.bytes.get(place).copied().unwrap_or(0)
     }
 }

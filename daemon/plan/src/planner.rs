@@ -49,11 +49,7 @@ pub fn plan(request: &Request, margins: &Margins) -> Result<Planned, Refusal> {
         ))
     })?;
     match arrange(&task) {
-        Ok(layout) => {
-            let mut planned = layout.finish();
-            planned.plan.notes = notes::explain(&layout, &planned);
-            Ok(planned)
-        }
+        Ok(layout) => Ok(layout.finish(notes::explain(&layout))),
         Err(lack) => Err(planner.refuse(lack, context)),
     }
 }
@@ -77,7 +73,7 @@ impl<'a> Planner<'a> {
 
     fn attempt(&self, context: u32) -> Option<Planned> {
         let task = self.task(context)?;
-        Some(arrange(&task).ok()?.finish())
+        Some(arrange(&task).ok()?.finish(Vec::new()))
     }
 
     /// The largest context up to `limit` whose plan is `good`.

@@ -33,6 +33,9 @@ pub fn spread<'a>(
     devices: &[usize],
     strategy: Strategy,
 ) -> Option<Layout<'a>> {
+    if devices.len() < 2 || layout.task.margins.whole_layers_only {
+        return None;
+    }
     let sizes = &layout.task.sizes;
     let buffer = sizes.buffer_for(&sizes.all());
     let rooms = layout.rooms(devices).into_iter();
@@ -40,7 +43,7 @@ pub fn spread<'a>(
         .map(|room| room.saturating_sub(buffer + sizes.survey.common))
         .collect();
     let pieces = pieces(&layout);
-    if devices.len() < 2 || pieces.iter().map(Piece::bytes).sum::<u64>() > rooms.iter().sum() {
+    if pieces.iter().map(Piece::bytes).sum::<u64>() > rooms.iter().sum() {
         return None;
     }
     let lanes = assign(&pieces, &rooms, strategy)?;
