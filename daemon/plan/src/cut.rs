@@ -98,12 +98,13 @@ pub fn balance(items: Run, lanes: Range<usize>, share: &impl Fn(usize, &Run) -> 
     runs
 }
 
+/// The first of several that are equally full.
 pub fn fullest(
     runs: impl Iterator<Item = (usize, Run)>,
     share: &impl Fn(usize, &Run) -> f64,
 ) -> Option<(usize, Run)> {
     runs.filter(|(_, run)| !run.is_empty())
-        .max_by(|a, b| share(a.0, &a.1).total_cmp(&share(b.0, &b.1)))
+        .min_by(|a, b| share(b.0, &b.1).total_cmp(&share(a.0, &a.1)))
 }
 
 #[cfg(test)]
