@@ -117,6 +117,16 @@ fn a_cache_and_a_cold_device_take_what_was_planned() {
 }
 
 #[test]
+fn host_layers_with_a_cache_take_what_was_planned() {
+    let policy = "dense = [\"host\"]\nhot = [\"a\"]\nhot_budget = \"16MiB\"";
+    let plan = Trial::start(&unquantised(Spec::moe()), &["64MiB"], policy).load_as_planned();
+    assert!(
+        plan.devices[0].hot > 0 && plan.host.layers.len() == 4,
+        "{plan:?}"
+    );
+}
+
+#[test]
 fn a_layer_too_big_for_any_device_is_spread_over_the_pool() {
     let spec = Spec {
         width: 2048,

@@ -34,6 +34,8 @@ pub struct Placed {
     /// In the order of the placement's.
     devices: Vec<Device>,
     adapters: Adapters,
+    /// The executor's accelerator serves some layer on the host.
+    accelerated: bool,
 }
 
 /// How the executor of a [`Placed`] model runs.
@@ -118,6 +120,7 @@ impl Placed {
                 .iter()
                 .map(|share| share.dense_layers)
                 .sum::<u32>();
+        let real_devices = options.devices.len();
         let adapters = Adapters::install(&mut options, &Vec::from_iter(executor_layers), layers);
         let model = Model::load(files.path(), &options, progress)?;
         Ok(Self {
@@ -127,6 +130,7 @@ impl Placed {
             mode,
             devices,
             adapters,
+            accelerated: options.devices.len() > real_devices,
         })
     }
 

@@ -1,7 +1,7 @@
 //! Adds up what a placed model takes in each place.
 
 use berth_experts::Held;
-use berth_ggml::{BufferType, Context, LoadMode};
+use berth_ggml::{BufferType, Context, LoadMode, MemoryUse};
 use berth_plan::{PlaceUsage, Usage};
 
 use super::Placed;
@@ -38,7 +38,7 @@ pub(super) fn measure(placed: &Placed, context: &Context, held: &Held) -> Usage 
             ..PlaceUsage::default()
         },
     };
-    for used in context.memory_use() {
+    for used in memory_use(placed, context) {
         let place = match device_of(placed, used.buffer_type) {
             Some(index) => {
                 usage.devices[index].weights += used.weights;
@@ -50,6 +50,22 @@ pub(super) fn measure(placed: &Placed, context: &Context, held: &Held) -> Usage 
         place.compute += used.compute;
     }
     usage
+}
+
+/// The accelerator shares the CPU's compute buffer, unless that one is a GPU's page-locked kind.
+/// A dry run reports a shared buffer once for each of them.
+fn memory_use(placed: &Placed, context: &Context) -> Vec<MemoryUse> {
+    let mut uses = context.memory_use();
+    let on_host =
+        |used: &&mut MemoryUse| used.compute > 0 && device_of(placed, used.buffer_type).is_none();
+    let mut buffers: Vec<_> = uses.iter_mut().filter(on_host).collect();
+    if let [shared] = &mut buffers[..]
+        && placed.accelerated
+        && placed.mode == LoadMode::DryRun
+    {
+        shared.compute /= 2;
+    }
+    uses
 }
 
 fn device_of(placed: &Placed, buffer_type: BufferType) -> Option<usize> {
