@@ -62,9 +62,12 @@ impl Chat {
         } else if io::stdin().is_terminal() {
             conversation.converse().await
         } else {
-            conversation
-                .turn(io::read_to_string(io::stdin())?.trim_end())
-                .await
+            match io::read_to_string(io::stdin())?.trim_end() {
+                "" => Err(Failure::Refused(
+                    "there is no prompt. Give one after the model, or on standard input".into(),
+                )),
+                prompt => conversation.turn(prompt).await,
+            }
         }
     }
 }

@@ -65,7 +65,9 @@ pub fn run() -> ExitCode {
     let logger = tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(log)
-        .with_target(false);
+        .with_target(false)
+        // Reporting that the log cannot be written would panic.
+        .log_internal_errors(false);
     match command {
         // The supervisor adds the time, and needs the errors whatever it logs itself.
         Some(Command::Child) => logger

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::config::{Config, Source, Watch};
-use crate::core::{Ask, Core, Event};
+use crate::core::{Core, Event};
 use crate::host::HostLimits;
 use crate::http::{self, App};
 use crate::reload::Reloader;
@@ -65,7 +65,7 @@ async fn serve(
     host.pin_notes(config.pin_cap)
         .iter()
         .for_each(|note| tracing::warn!("{note}"));
-    let (store, remotes) = (Store::new(&config.state_dir), config.hardware.remotes());
+    let store = Store::new(&config.state_dir);
     let (supervisor, core) = Supervisor::start(Core::new(config, host, Instant::now()));
     supervisor.read_store(&store);
     let reloads = Reloader {
@@ -86,8 +86,6 @@ async fn serve(
         listen(api, http::api_routes(app.clone()), closing.clone())?,
         listen(control, http::control_routes(app), closing)?,
     ];
-    let first_probe = supervisor.clone();
-    tokio::spawn(async move { drop(first_probe.ask(Ask::Probe { remotes }).await) });
     tokio::spawn(async move {
         loop {
             tokio::select! {

@@ -52,12 +52,12 @@ enum Origin {
 impl Layers {
     pub fn with_file(mut self, path: PathBuf, text: &str) -> Result<Self, ConfigError> {
         let document = ImDocument::parse(text.to_owned()).map_err(|error| {
-            let line = line_at(text, error.span().unwrap_or_default().start);
-            let written = text.lines().nth(line - 1).unwrap_or_default().trim();
-            let problem = error.message().replace('\n', ", ");
+            let offset = error.span().unwrap_or_default().start;
+            let problem = syntax_problem(text, offset, error.message());
             ConfigError(format!(
-                "{}:{line}: {problem}, in `{written}`",
-                path.display()
+                "{}:{}: {problem}",
+                path.display(),
+                line_at(text, offset)
             ))
         })?;
         self.merged = self.merged.merge(Toml::string(text));
@@ -138,6 +138,28 @@ impl Origin {
                 let line = line_at(document.raw(), key.span()?.start);
                 Some(format!("{}:{line}", path.display()))
             }
+        }
+    }
+}
+
+/// Text pasted from a web page has spaces and quotes that look right and are not.
+fn syntax_problem(text: &str, offset: usize, message: &str) -> String {
+    let rest = text.get(offset..).filter(|rest| !rest.starts_with("\r\n"));
+    match rest.and_then(|rest| rest.chars().next()) {
+        Some(odd) if !odd.is_ascii() || odd == '\r' => format!(
+            "TOML does not allow the character {odd:?} here. Use plain spaces, straight quotes, \
+             and LF or CRLF line ends"
+        ),
+        _ => {
+            let written = text
+                .lines()
+                .nth(line_at(text, offset) - 1)
+                .unwrap_or_default();
+            format!(
+                "{}, in `{:.100}`",
+                message.replace('\n', ", "),
+                written.trim()
+            )
         }
     }
 }

@@ -130,3 +130,37 @@ fn sets_a_key(variable: &str) -> bool {
 fn unreadable(path: &Path, error: &std::io::Error) -> ConfigError {
     ConfigError(format!("cannot read {}: {error}", path.display()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ordinary_user_gets_their_own_folders_except_with_the_systems_config() {
+        let root = tempfile::tempdir().unwrap();
+        let system = Folders {
+            config_file: root.path().join("etc.toml"),
+            ..Folders::system()
+        };
+        let user = Folders::user(|name| match name {
+            "HOME" => Some(root.path().into()),
+            "XDG_RUNTIME_DIR" => Some("/run/user/1000".into()),
+            _ => Some("".into()),
+        });
+        let choose = |given: Option<&Path>| choose_folders(given, system.clone(), user.clone());
+        assert_eq!(choose(None).run_dir, Path::new("/run/user/1000/berth"));
+        assert_eq!(
+            choose(None).state_dir,
+            root.path().join(".local/state/berth")
+        );
+
+        fs::write(&system.config_file, "").unwrap();
+        assert_eq!(choose(None), system);
+        assert_eq!(choose(Some(&system.config_file)), system);
+        assert_ne!(choose(Some(Path::new("mine.toml"))).run_dir, system.run_dir);
+
+        fs::create_dir_all(root.path().join(".config/berth")).unwrap();
+        fs::write(root.path().join(".config/berth/berth.toml"), "").unwrap();
+        assert_eq!(Some(choose(None)), user);
+    }
+}

@@ -180,6 +180,14 @@ fn an_error_gives_the_line_the_key_and_the_way_out() {
         ),
         ("host.pin_cap = 4096", "1: host.pin_cap: 4096 has no unit"),
         ("[host]\npin_cap = 4GiB", "in `pin_cap = 4GiB`"),
+        (
+            "run_dir =\u{a0}\"a\"",
+            "1: TOML does not allow the character '\\u{a0}' here",
+        ),
+        (
+            "run_dir = “a”",
+            "1: TOML does not allow the character '“' here",
+        ),
         ("[models.a]\ncontext = 1", "1: models.a: `path` is missing"),
         (
             "[models]\npath = \"a\"",

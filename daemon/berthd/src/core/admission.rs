@@ -12,7 +12,7 @@ use berth_plan::{MAX_CHECKS, Margins, Planned, Usage};
 use super::leases::Claim;
 use super::model::{Missing, Phase, Step, Worker};
 use super::room::{Applicant, Obstacle, choose_victims};
-use super::{Action, Core, Launch, Probe, Reply, WorkerId};
+use super::{Action, Core, Launch, WorkerId};
 
 pub struct Admission {
     pub model: String,
@@ -75,6 +75,25 @@ impl Admission {
         match &self.stage {
             Stage::Room(search) => search.waits_for.as_deref(),
             _ => None,
+        }
+    }
+
+    /// Whether it needs the probe that is about to start.
+    pub fn join_probe(&mut self) -> bool {
+        self.freshen(Freshness::Stale, Freshness::Probing)
+    }
+
+    pub fn probe_ended(&mut self) {
+        self.freshen(Freshness::Probing, Freshness::Fresh);
+    }
+
+    fn freshen(&mut self, from: Freshness, to: Freshness) -> bool {
+        match &mut self.stage {
+            Stage::Room(search) if search.probe == from => {
+                search.probe = to;
+                true
+            }
+            _ => false,
         }
     }
 
@@ -141,7 +160,7 @@ impl Core {
 
     fn seek_room(&mut self, admission: &Admission, mut search: Search) -> Option<Stage> {
         // A probe that runs may yet connect to a lent device, so nothing is booked meanwhile.
-        if search.probe != Freshness::Fresh || self.probing.is_some() {
+        if search.probe != Freshness::Fresh || self.probes.is_running() {
             return Some(Stage::Room(search));
         }
         let drain_at = *search
@@ -200,7 +219,7 @@ impl Core {
             _ if worker.is_idle() => Standing::Idle,
             _ => Standing::Busy,
         };
-        let mut workers: Vec<_> = self.workers().map(|(_, worker)| worker).collect();
+        let mut workers: Vec<_> = self.workers().collect();
         workers.sort_by_key(|worker| (standing(worker), worker.last_used));
         workers
             .iter()
@@ -241,34 +260,6 @@ impl Core {
             Some(planned) => Room::Found(Box::new(planned)),
             None => Room::After(choose_victims(candidates, |gone| beside(gone).is_some())),
         })
-    }
-
-    /// What the running workers, but for those `gone`, cannot do without of the pin cap.
-    pub(super) fn floors(&self, gone: &[WorkerId]) -> u64 {
-        let staying = self
-            .workers()
-            .filter(|(_, worker)| !gone.contains(&worker.id));
-        staying
-            .map(|(_, worker)| self.leases.floor(worker.id))
-            .sum()
-    }
-
-    fn check_floor(&self, name: &str, floor: u64, of_others: u64) -> Result<(), String> {
-        let floor = self.leases.whole_pages(floor);
-        let of_cap = self.leases.cap().saturating_sub(of_others);
-        let (allowed, setting) = match self.models[name].config.pinning.limit {
-            Some(limit) if limit < of_cap => (limit, "its policy's `pin`"),
-            _ => (of_cap, "`pin_cap`"),
-        };
-        if floor <= allowed {
-            return Ok(());
-        }
-        Err(format!(
-            "{name} needs {} of pinned memory for the engine's buffers and the smallest staging, \
-             and {setting} leaves it {}. Raise {setting}.",
-            size_text(floor),
-            size_text(allowed),
-        ))
     }
 
     /// Says what the newcomer waits for.
@@ -379,47 +370,5 @@ impl Core {
         let model = self.models.get_mut(&admission.model)?;
         model.fail(cause, model.stamp(), self.now, &mut self.actions);
         None
-    }
-
-    /// One probe runs at a time, for all who want one.
-    pub(super) fn start_probe(&mut self) {
-        if self.probing.is_some() {
-            return;
-        }
-        let (tickets, mut asked): (Vec<_>, Vec<_>) = self.probe_askers.drain(..).unzip();
-        if let Some(Admission {
-            model,
-            stage: Stage::Room(search),
-            ..
-        }) = &mut self.admission
-            && search.probe == Freshness::Stale
-        {
-            search.probe = Freshness::Probing;
-            asked.push(self.models[model].config.setup.remotes());
-        }
-        if !asked.is_empty() {
-            let free = asked
-                .into_iter()
-                .flatten()
-                .filter(|remote| !self.ledger.is_held(remote, &[]));
-            let remotes = free.collect::<BTreeSet<_>>().into_iter().collect();
-            self.probing = Some(tickets);
-            self.actions.push(Action::Probe { remotes });
-        }
-    }
-
-    pub(super) fn probed(&mut self, probe: Probe) {
-        self.ledger.record(probe);
-        let tickets = self.probing.take().into_iter().flatten();
-        self.actions
-            .extend(tickets.map(|ticket| Action::Reply(ticket, Ok(Reply::Done))));
-        if let Some(Admission {
-            stage: Stage::Room(search),
-            ..
-        }) = &mut self.admission
-            && search.probe == Freshness::Probing
-        {
-            search.probe = Freshness::Fresh;
-        }
     }
 }

@@ -24,7 +24,7 @@ impl Core {
                 self.enqueue(ticket, &model, true)?;
             }
             Ask::Unload { model } => return self.unload(ticket, &model),
-            Ask::Probe { remotes } => self.probe_askers.push((ticket, remotes)),
+            Ask::Probe { remotes } => self.probes.want(remotes, Some(ticket)),
             Ask::Reconfigure { config, unaffected } => {
                 return self
                     .reconfigure(*config, &unaffected)

@@ -18,6 +18,10 @@ impl Core {
     ) -> Result<Vec<String>, Denial> {
         self.check_floors(&config).map_err(Denial::Failed)?;
         let cap = self.host.pin_cap(config.pin_cap);
+        let devices_changed = config.hardware.devices != self.config.hardware.devices;
+        if devices_changed {
+            self.probes.want(config.hardware.remotes(), None);
+        }
         let general = [
             (
                 cap != self.leases.cap(),
@@ -27,10 +31,7 @@ impl Core {
                 config.hardware.host_budget != self.config.hardware.host_budget,
                 "The host's budget has changed.".into(),
             ),
-            (
-                config.hardware.devices != self.config.hardware.devices,
-                "The devices have changed.".into(),
-            ),
+            (devices_changed, "The devices have changed.".into()),
             (
                 config.limits != self.config.limits,
                 "The limits have changed.".into(),
@@ -57,35 +58,6 @@ impl Core {
             .into_iter()
             .filter_map(|(changed, sentence)| changed.then_some(sentence));
         Ok(general.chain(self.update_catalogue(unaffected)).collect())
-    }
-
-    /// Whether the loaded models that `config` keeps would still get the least that they need.
-    fn check_floors(&self, config: &Config) -> Result<(), String> {
-        let catalogue = self.catalogue(config);
-        let mut total = 0;
-        for (name, model) in self.models.iter().filter(|(_, model)| model.is_loaded()) {
-            let Some(((next, _), worker)) = catalogue.get(name).zip(model.worker.as_ref()) else {
-                continue;
-            };
-            let floor = self.leases.floor(worker.id);
-            total += floor;
-            if let Some(limit) = next.pinning.limit.filter(|&limit| limit < floor) {
-                return Err(format!(
-                    "{name} needs {} of pinned memory, and its policy's `pin` would be {}. Raise it, or unload {name} first",
-                    size_text(floor),
-                    size_text(limit),
-                ));
-            }
-        }
-        let cap = self.host.pin_cap(config.pin_cap);
-        if total > cap {
-            return Err(format!(
-                "the loaded models need {} of pinned memory, and `pin_cap` would be {}. Raise it, or unload a model first",
-                size_text(total),
-                size_text(cap),
-            ));
-        }
-        Ok(())
     }
 
     /// The models that there would be under `config`. Its own hide others of the same name.

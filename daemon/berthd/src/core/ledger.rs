@@ -26,8 +26,8 @@ pub fn device_budget(memory: u64, taken: u64, configured: Option<u64>) -> u64 {
 pub struct Ledger {
     host: HostLimits,
     cards: Vec<Card>,
-    /// Why the last look for local devices failed.
-    local_error: Option<String>,
+    /// How the last look for local devices went.
+    local: Option<Result<(), String>>,
     /// Why a lent device is not among the cards, by its `host:port`.
     unreachable: BTreeMap<String, String>,
     bookings: BTreeMap<WorkerId, Entry>,
@@ -56,7 +56,7 @@ impl Ledger {
         Self {
             host,
             cards: Vec::new(),
-            local_error: None,
+            local: None,
             unreachable: BTreeMap::new(),
             bookings: BTreeMap::new(),
         }
@@ -66,7 +66,7 @@ impl Ledger {
         for card in self.cards.iter_mut().filter(|card| !card.is_remote()) {
             card.lost = true;
         }
-        self.local_error = probe.local.as_ref().err().cloned();
+        self.local = Some(probe.local.as_ref().map(drop).map_err(String::clone));
         probe
             .local
             .into_iter()
@@ -198,18 +198,20 @@ impl Ledger {
                 card.found.description
             )
         });
-        self.local_error.clone().or(lost)
+        self.local.clone().and_then(Result::err).or(lost)
     }
 
     /// Why no device has this id.
     pub fn why_missing(&self, id: &DeviceId) -> String {
         let cause = match id {
-            DeviceId::Remote(endpoint) => self.unreachable.get(endpoint),
-            _ => self.local_error.as_ref(),
+            DeviceId::Remote(endpoint) => self.unreachable.get(endpoint).cloned(),
+            _ => self.local.clone().map(|probed| {
+                probed
+                    .err()
+                    .unwrap_or_else(|| format!("{id} was not found"))
+            }),
         };
-        cause
-            .cloned()
-            .unwrap_or_else(|| format!("{id} was not found"))
+        cause.unwrap_or_else(|| "it has not been probed yet".into())
     }
 
     /// Whether the worker lies on a place that holds more than `hardware` allows.

@@ -8,9 +8,11 @@ mod admission;
 mod callers;
 mod catalogue;
 mod events;
+mod floors;
 mod leases;
 mod ledger;
 mod model;
+mod probes;
 mod room;
 mod status;
 mod surveys;
@@ -28,6 +30,7 @@ pub use self::events::*;
 use self::leases::Leases;
 pub use self::ledger::{Ledger, device_budget};
 use self::model::Model;
+use self::probes::Probes;
 pub use self::room::Applicant;
 pub use self::status::Loaded;
 use crate::config::Config;
@@ -44,10 +47,7 @@ pub struct Core {
     pin_peak: u64,
     /// The one model that is being given room and loaded.
     admission: Option<Admission>,
-    /// Callers who want the next probe, with the lent devices that each asks about.
-    probe_askers: Vec<(Ticket, Vec<String>)>,
-    /// The callers of the probe that runs.
-    probing: Option<Vec<Ticket>>,
+    probes: Probes,
     /// Once the daemon is stopping: when running requests are cut off.
     stop_by: Option<Instant>,
     next_worker: u64,
@@ -67,14 +67,14 @@ impl Core {
             ledger: Ledger::new(host),
             pin_peak: 0,
             admission: None,
-            probe_askers: Vec::new(),
-            probing: None,
+            probes: Probes::default(),
             stop_by: None,
             next_worker: 0,
             now,
             actions: Vec::new(),
         };
         core.update_catalogue(&[]);
+        core.probes.want(core.config.hardware.remotes(), None);
         core
     }
 

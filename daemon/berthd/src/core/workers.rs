@@ -15,10 +15,10 @@ const SHRINK_WAIT: Duration = Duration::from_secs(120);
 const STEADY: Duration = Duration::from_secs(60);
 
 impl Core {
-    pub(super) fn workers(&self) -> impl Iterator<Item = (&Model, &Worker)> {
+    pub(super) fn workers(&self) -> impl Iterator<Item = &Worker> {
         self.models
             .values()
-            .filter_map(|model| Some((model, model.worker.as_ref()?)))
+            .filter_map(|model| model.worker.as_ref())
     }
 
     pub(super) fn reported(&mut self, id: WorkerId, report: Report) {
@@ -65,7 +65,7 @@ impl Core {
 
     pub(super) fn pinned(&self) -> u64 {
         self.workers()
-            .map(|(_, worker)| worker.stats.pinned.total())
+            .map(|worker| worker.stats.pinned.total())
             .sum()
     }
 

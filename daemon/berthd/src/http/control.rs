@@ -87,7 +87,10 @@ async fn load(State(app): State<App>, request: Request) -> Result<Response, ApiE
                 progress.send(now);
             }
         };
-        Ok(status().await?)
+        let mut loaded = status().await?;
+        // This call holds the model too, and is no request.
+        loaded.active = loaded.active.saturating_sub(1);
+        Ok(loaded)
     }))
 }
 

@@ -141,7 +141,7 @@ fn leases_follow_the_cap_and_the_models_in_place() {
     assert!(
         world
             .denial(too_low)
-            .contains("need 2.0 MiB of pinned memory")
+            .contains("b needs 1.0 MiB of pinned memory")
     );
     world.kill(world.worker("a"));
     world.settle();

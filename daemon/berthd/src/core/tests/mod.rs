@@ -1,4 +1,5 @@
 mod admission;
+mod findings;
 mod lifecycle;
 mod properties;
 mod world;

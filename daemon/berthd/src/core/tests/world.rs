@@ -2,30 +2,21 @@
 //! always hold.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_api::{ModelState, ModelStatus, PinnedBy};
 use berth_engine::protocol::Stats;
-use berth_plan::{
-    DeviceAddress, DeviceKind, FoundDevice, Layer, PinDemand, PlaceUsage, Placement, Sample,
-    Survey, Usage, Weight,
-};
+use berth_plan::{DeviceAddress, PinDemand, Placement, Usage};
 
+use super::findings::{CARD_MEMORY, CONTEXT_BYTES};
 use crate::config::Config;
 use crate::core::*;
 use crate::host::HostLimits;
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
-/// Of each card and lent device. The default budget is 1 GiB less.
-pub const CARD_MEMORY: u64 = 11 * GIB;
-/// What the driver takes on a card for each process.
-const CONTEXT_BYTES: u64 = 400 * MIB;
 /// Every worker would pin this much.
 const PIN_WANT: u64 = 300 * MIB;
-const LAYERS: u64 = 10;
 
 /// A config with these models. A file's name is its size in MiB.
 pub fn models(models: &[(&str, u64)]) -> String {
@@ -67,8 +58,8 @@ pub enum Chore {
 
 pub struct Process {
     pub model: String,
-    placement: Placement,
-    usage: Usage,
+    pub placement: Placement,
+    pub usage: Usage,
     pub locked: u64,
     orders: VecDeque<Order>,
 }
@@ -365,108 +356,4 @@ impl World {
         };
         self.tell(Event::Worker(id, report));
     }
-
-    fn survey(&self, subject: &Subject, unless: Option<FileStamp>) -> Finding {
-        let (bytes, stamp) = (layer_bytes(&subject.path), FileStamp(self.stamp));
-        if bytes == 0 {
-            return Finding::Failed {
-                cause: "the file is empty".into(),
-                stamp: None,
-            };
-        }
-        if unless == Some(stamp) {
-            return Finding::Unchanged;
-        }
-        let layer = |index| Layer {
-            weights: vec![Weight {
-                name: format!("blk.{index}"),
-                bytes,
-                movable: false,
-            }],
-            experts: None,
-        };
-        let survey = Survey {
-            trained_context: 256,
-            layers: (0..LAYERS).map(layer).collect(),
-            logits: MIB,
-            samples: vec![Sample {
-                context: 256,
-                state: vec![0; LAYERS as usize],
-                ..Sample::default()
-            }],
-            ..Survey::default()
-        };
-        Finding::Surveyed(Surveyed {
-            first_shard: subject.path.clone(),
-            stamp,
-            survey: Arc::new(survey),
-        })
-    }
-
-    fn usage(&self, path: &Path, placement: &Placement) -> Usage {
-        let layer = layer_bytes(path) * (100 + self.surplus) / 100;
-        let place = |layers: u32| PlaceUsage {
-            weights: u64::from(layers) * layer,
-            ..PlaceUsage::default()
-        };
-        Usage {
-            devices: placement
-                .devices
-                .iter()
-                .map(|device| place(device.dense_layers))
-                .collect(),
-            host: place(placement.host_layers),
-        }
-    }
-
-    fn probe(&self, remotes: Vec<String>) -> Probe {
-        let found = |address: DeviceAddress, kind| FoundDevice {
-            free: CARD_MEMORY - self.taken - self.in_use(&address),
-            addresses: vec![address],
-            description: "a card".into(),
-            kind,
-            uuid: None,
-            memory: CARD_MEMORY,
-        };
-        let card = |index| {
-            found(
-                DeviceAddress::Local {
-                    name: format!("CUDA{index}"),
-                    pci: None,
-                },
-                DeviceKind::Discrete,
-            )
-        };
-        let remote = remotes.into_iter().map(|endpoint| {
-            let address = DeviceAddress::Remote(endpoint.clone());
-            assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
-            (endpoint, Ok(found(address, DeviceKind::Remote)))
-        });
-        Probe {
-            local: Ok((0..self.cards).map(card).collect()),
-            remote: remote.collect(),
-        }
-    }
-
-    fn in_use(&self, address: &DeviceAddress) -> u64 {
-        let places = self
-            .processes
-            .values()
-            .flat_map(|process| process.placement.devices.iter().zip(&process.usage.devices));
-        places
-            .filter(|(device, _)| device.address == *address)
-            .map(|(_, used)| used.weights + CONTEXT_BYTES)
-            .sum()
-    }
-}
-
-fn layer_bytes(path: &Path) -> u64 {
-    path.file_name()
-        .unwrap()
-        .to_str()
-        .unwrap()
-        .parse::<u64>()
-        .unwrap()
-        * MIB
-        / LAYERS
 }
