@@ -123,15 +123,10 @@ fn bar(used: u64, of: u64) -> String {
 
 /// `None` where there is no more to say than the model's row does.
 fn details(model: &ModelStatus) -> Option<String> {
-    let name = style(&model.name).bold();
     let Some(plan) = &model.plan else {
-        return Some(format!(
-            "{name} ({}): {}\n",
-            model.state,
-            plain(model.reason.as_ref()?)
-        ));
+        return Some(plain(model.reason.as_ref()?) + "\n");
     };
-    let mut text = format!("{name}: context {}", plan.context);
+    let mut text = format!("{}: context {}", style(&model.name).bold(), plan.context);
     if let Some(reason) = &model.reason {
         text += &format!("; {} because {reason}", model.state);
     }

@@ -277,7 +277,10 @@ impl Core {
                 }
             }
         }
-        format!("waiting for the room that {} holds", names.join(" and "))
+        format!(
+            "{newcomer} is waiting for the room of {}",
+            names.join(" and ")
+        )
     }
 
     pub(super) fn checked(&mut self, outcome: Result<Usage, String>) {

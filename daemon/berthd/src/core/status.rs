@@ -98,7 +98,7 @@ impl Core {
         let unloaded = ModelStatus {
             name: name.into(),
             state,
-            reason: reason.map(str::to_owned),
+            reason,
             queued: model.waiters.len() as u64,
             ..ModelStatus::default()
         };
@@ -130,27 +130,26 @@ impl Core {
         })
     }
 
-    fn state<'a>(&'a self, name: &str, model: &'a Model) -> (ModelState, Option<&'a str>) {
+    fn state(&self, name: &str, model: &Model) -> (ModelState, Option<String>) {
         if let Some(worker) = &model.worker {
             return match &worker.phase {
                 Phase::Loading(_) => (ModelState::Loading, None),
                 Phase::Ready => (ModelState::Ready, None),
-                Phase::Draining(why) | Phase::Stopping(why) => (ModelState::Draining, Some(why)),
+                Phase::Draining(why) | Phase::Stopping(why) => {
+                    (ModelState::Draining, Some(why.clone()))
+                }
             };
         }
         let in_line = matches!(model.step, Step::InLine(_));
         let waits_for = match self.admission.as_ref().filter(|_| in_line) {
-            Some(admission) if admission.model == name => admission.waits_for(),
-            Some(_) => Some("waiting for another model to load"),
+            Some(admission) if admission.model == name => admission.waits_for().map(str::to_owned),
+            Some(admission) => Some(format!("{name} is waiting for {} to load", admission.model)),
             None => None,
         };
-        let missing = model
-            .missing
-            .as_ref()
-            .map(|missing| missing.reason.as_str());
+        let missing = model.missing.as_ref().map(|missing| missing.reason.clone());
         match (missing.or(waits_for), &model.failure) {
             (Some(reason), _) => (ModelState::Waiting, Some(reason)),
-            (None, Some(failure)) if !in_line => (ModelState::Failed, Some(&failure.cause)),
+            (None, Some(failure)) if !in_line => (ModelState::Failed, Some(failure.cause.clone())),
             _ if model.is_needed() => (ModelState::Loading, None),
             _ => (ModelState::Unloaded, None),
         }

@@ -51,7 +51,7 @@ fn a_busy_model_drains_after_a_bounded_wait_and_then_gets_its_turn_again() {
     assert!(world.is_granted(second));
     assert_eq!(
         world.model("b").reason.unwrap(),
-        "waiting for the room that a holds"
+        "b is waiting for the room of a"
     );
 
     world.pass(1);
