@@ -3,19 +3,29 @@
 use std::{fs, thread};
 
 use berth_api::{ModelState, Plan};
-use berth_tests::{Daemon, Lent, free_port, is_alive, wait_for};
+use berth_test_models::Spec;
+use berth_tests::{Daemon, Lent, Site, free_port, is_alive, wait_for};
 use serde_json::json;
 
 use crate::tiny::{self, CHAT, chat, keep_busy, table};
 
-/// A daemon whose host has room for so many tiny models, and a half.
+/// Most of its bytes are its KV cache, so that it is planned at much the size that it has.
+fn with_layers(layers: u32) -> Spec {
+    Spec {
+        layers,
+        kv_heads: 4,
+        ..tiny::spec()
+    }
+}
+
+/// A daemon whose host has room for so many models like `a`, and a half.
 fn with_room_for(count: u64, config: &str) -> Daemon {
-    let config = config.replace("\"max\"", "131072");
-    let daemon = tiny::site(&config).start();
-    // A newcomer needs its planned bytes, and those before it have booked their measured ones.
-    let planned = daemon.ctl_json::<Plan>(&["plan", "a"]).host.total;
-    let measured = daemon.load("a").plan.unwrap().host.total;
-    let budget = planned + measured * count - measured / 2;
+    let config = config.replace("\"max\"", "16384");
+    let site = Site::new(&config);
+    with_layers(8).write(site.path("tiny.gguf"));
+    let daemon = site.start();
+    let each = daemon.ctl_json::<Plan>(&["plan", "a"]).host.total;
+    let budget = each * count + each / 2;
     daemon
         .site
         .write_config(&format!("host.budget = \"{budget}B\"\n{config}"));
@@ -51,11 +61,7 @@ fn a_broken_or_hopeless_model_evicts_nothing() {
     let hopeless = table("hopeless").replace("tiny", "deep");
     let daemon = with_room_for(1, &(table("a") + &broken + &hopeless));
     fs::write(daemon.site.path("broken.gguf"), "GGUF").unwrap();
-    berth_test_models::Spec {
-        layers: 16,
-        ..tiny::spec()
-    }
-    .write(daemon.site.path("deep.gguf"));
+    with_layers(24).write(daemon.site.path("deep.gguf"));
     let healthy = daemon.load("a").pid;
     daemon
         .api()
