@@ -8,6 +8,7 @@ mod http;
 pub mod hub;
 mod lent;
 mod process;
+pub mod prompts;
 mod real;
 
 pub use daemon::{Daemon, Site};

@@ -1,0 +1,8 @@
+//! The executor inside the real engine, against the plain engine, with `berthd lend` as devices.
+
+mod churn;
+mod division;
+mod policies;
+mod rig;
+mod traffic;
+mod vulkan;

@@ -1,0 +1,148 @@
+//! Loads a model under a placement that a test has made by hand, and runs steps on it.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use berth_engine::load::{Placed, Running};
+use berth_engine::protocol::Tuning;
+use berth_experts::{Executor, Streaming, expert_layer};
+use berth_ggml::{Batch, CacheType, Context, ContextOptions, LoadMode, Model, ModelOptions, Token};
+use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement};
+use berth_store::ModelFiles;
+use berth_test_models::Spec;
+use berth_tests::{Lent, MIB};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use tempfile::TempDir;
+
+pub const SHAPE: ContextShape = ContextShape { context: 1024, parallel: 8, kv: KvType::F16, batch: 64 };
+
+/// As on a lent device, since attention divides its sums among threads.
+pub const RUNNING: Running = Running {
+    threads: 1,
+    tuning: Tuning { lease: 4 * MIB, register: true, frozen: false },
+    streaming: Streaming::Always,
+    heat_dir: None,
+};
+
+pub struct Generated {
+    pub spec: Spec,
+    pub path: PathBuf,
+    /// Of all routed experts.
+    pub expert_bytes: u64,
+    _folder: TempDir,
+}
+
+impl Generated {
+    pub fn new(spec: Spec) -> Self {
+        let folder = TempDir::new().unwrap();
+        let path = spec.write(folder.path().join("model.gguf"));
+        Self { expert_bytes: expert_bytes(&path), spec, path, _folder: folder }
+    }
+
+    /// The layers and the output.
+    pub fn places(&self) -> u32 {
+        self.spec.layers + 1
+    }
+}
+
+pub fn expert_bytes(path: &Path) -> u64 {
+    let files = ModelFiles::open(path).unwrap();
+    files.tensors().iter().filter(|tensor| expert_layer(&tensor.name).is_some()).map(|tensor| tensor.bytes).sum()
+}
+
+/// A device with scratch memory and no work yet.
+pub fn device_at(address: DeviceAddress) -> DevicePlacement {
+    DevicePlacement {
+        name: format!("{address:?}"),
+        address,
+        dense_layers: 0,
+        expert_layers: Vec::new(),
+        tensors: Vec::new(),
+        hot_cache: 0,
+        cold: Vec::new(),
+        scratch: 8 * MIB,
+        stream: 0,
+    }
+}
+
+pub fn device(lent: &Lent) -> DevicePlacement {
+    device_at(DeviceAddress::Remote(lent.address()))
+}
+
+/// The host runs the first of `places` that the devices leave.
+pub fn placement(places: u32, devices: Vec<DevicePlacement>) -> Placement {
+    Placement {
+        shape: SHAPE,
+        host_layers: places - devices.iter().map(|device| device.dense_layers).sum::<u32>(),
+        devices,
+        host_scratch: 32 * MIB,
+        pin: PinDemand::default(),
+    }
+}
+
+/// Each step's sequences, with the number of tokens for each and whether it wants logits.
+pub struct Script(pub Vec<(Range<u32>, usize, bool)>);
+
+impl Script {
+    /// Prompts, single tokens, and batches on both sides of the limit of a GPU's decode kernels.
+    pub fn varied() -> Self {
+        let mut steps = vec![(0..1, 40, false), (0..1, 17, true), (1..8, 3, true)];
+        steps.extend([1, 1, 1, 2, 3, 8, 1].map(|sequences| (0..sequences, 1, true)));
+        Self(steps)
+    }
+
+    /// The bits of every logit. `between` runs after each step.
+    pub fn run(&self, context: &mut Context, mut between: impl FnMut()) -> Vec<u32> {
+        let (mut random, mut lengths, mut logits) = (SmallRng::seed_from_u64(7), [0; SHAPE.parallel as usize], Vec::new());
+        for (sequences, tokens, wanted) in self.0.iter().cloned() {
+            let (mut batch, mut outputs) = (Batch::default(), Vec::new());
+            for (sequence, left) in sequences.flat_map(|sequence| (0..tokens).rev().map(move |left| (sequence, left))) {
+                let (token, length): (Token, _) = (random.random_range(0..256), &mut lengths[sequence as usize]);
+                let index = batch.push(token, sequence, *length, wanted && left == 0);
+                outputs.extend((wanted && left == 0).then_some(index));
+                *length += 1;
+            }
+            context.step(batch).unwrap();
+            logits.extend(outputs.into_iter().flat_map(|index| context.logits(index).unwrap()).map(|logit| logit.to_bits()));
+            between();
+        }
+        assert!(!logits.is_empty() && logits.iter().all(|&bits| f32::from_bits(bits).is_finite()));
+        logits
+    }
+
+    /// On the engine alone, with none of berth's devices.
+    pub fn run_plain(&self, path: &Path) -> Vec<u32> {
+        let model = Model::load(path, &ModelOptions::default(), &mut |_| {}).unwrap();
+        let options = ContextOptions {
+            context: SHAPE.context,
+            sequences: SHAPE.parallel,
+            batch: SHAPE.batch,
+            cache: CacheType::F16,
+            threads: RUNNING.threads,
+        };
+        self.run(&mut Context::new(&model, &options).unwrap(), || {})
+    }
+}
+
+pub fn with_executor<T>(
+    path: &Path,
+    placement: &Placement,
+    mode: LoadMode,
+    running: Running,
+    test: impl FnOnce(&Placed, &mut Context, &mut Executor) -> T,
+) -> T {
+    let placed = Placed::load(path, placement, mode, false, &mut |_| {}).unwrap();
+    let mut context = placed.context(running.threads).unwrap();
+    let mut executor = placed.executor(&context, running, &mut |_| {}).unwrap();
+    test(&placed, &mut context, &mut executor)
+}
+
+#[track_caller]
+pub fn assert_identical(got: &[u32], plain: &[u32], case: &dyn std::fmt::Debug) {
+    assert_eq!(got.len(), plain.len());
+    if let Some(index) = got.iter().zip(plain).position(|(a, b)| a != b) {
+        let [got, plain] = [got[index], plain[index]].map(f32::from_bits);
+        panic!("logit {index} is {got} and the plain engine's is {plain}, under {case:#?}");
+    }
+}
