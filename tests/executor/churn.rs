@@ -10,52 +10,108 @@ use berth_tests::Lent;
 use crate::rig::{Generated, RUNNING, Script, assert_identical, device, placement, with_executor};
 
 fn model(skew: f32) -> Generated {
-    Generated::new(Spec { experts: 32, experts_used: 4, ffn: 64, skew, ..Spec::moe() })
+    Generated::new(Spec {
+        experts: 32,
+        experts_used: 4,
+        ffn: 64,
+        skew,
+        ..Spec::moe()
+    })
 }
 
 /// Two unequal caches that together hold three eighths of the experts.
 fn cached(model: &Generated, lent: &[Lent; 2], dense_layers: u32) -> Placement {
     let devices = vec![
-        DevicePlacement { dense_layers, hot_cache: model.expert_bytes / 4, ..device(&lent[0]) },
-        DevicePlacement { hot_cache: model.expert_bytes / 8, ..device(&lent[1]) },
+        DevicePlacement {
+            dense_layers,
+            hot_cache: model.expert_bytes / 4,
+            ..device(&lent[0])
+        },
+        DevicePlacement {
+            hot_cache: model.expert_bytes / 8,
+            ..device(&lent[1])
+        },
     ];
     placement(model.places(), devices)
 }
 
 /// Requests that come and go while others decode.
 fn concurrent_requests() -> Script {
-    Script((0..150).map(|step| if step % 25 == 0 { (4..5, 20, true) } else { (0..1 + step % 4, 1, true) }).collect())
+    Script(
+        (0..150)
+            .map(|step| {
+                if step % 25 == 0 {
+                    (4..5, 20, true)
+                } else {
+                    (0..1 + step % 4, 1, true)
+                }
+            })
+            .collect(),
+    )
 }
 
 #[test]
 fn logits_stay_exact_while_experts_come_and_go() {
-    let (model, lent, script) = (model(0.0), [Lent::start(), Lent::start()], concurrent_requests());
+    let (model, lent, script) = (
+        model(0.0),
+        [Lent::start(), Lent::start()],
+        concurrent_requests(),
+    );
     let plain = script.run_plain(&model.path);
     for dense_layers in [0, model.places()] {
         let placement = cached(&model, &lent, dense_layers);
-        with_executor(&model.path, &placement, LoadMode::Map, RUNNING, |_, context, executor| {
-            assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
-            let counts = executor.counts();
-            assert!(counts.uploads >= 48, "as many uploads as there are slots: {counts:?}");
-        });
+        with_executor(
+            &model.path,
+            &placement,
+            LoadMode::Map,
+            RUNNING,
+            |_, context, executor| {
+                assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
+                let counts = executor.counts();
+                assert!(
+                    counts.uploads >= 48,
+                    "as many uploads as there are slots: {counts:?}"
+                );
+            },
+        );
     }
 }
 
 #[test]
 fn saved_heat_gives_a_warm_start_and_a_frozen_cache_stays_put() {
-    let (model, lent, script) = (model(3.0), [Lent::start(), Lent::start()], concurrent_requests());
+    let (model, lent, script) = (
+        model(3.0),
+        [Lent::start(), Lent::start()],
+        concurrent_requests(),
+    );
     let (placement, folder) = (cached(&model, &lent, 0), tempfile::tempdir().unwrap());
     let run = |frozen| {
-        let running = Running { tuning: Tuning { frozen, ..RUNNING.tuning }, heat_dir: Some(folder.path()), ..RUNNING };
-        with_executor(&model.path, &placement, LoadMode::Map, running, |_, context, executor| {
-            script.run(context, || executor.tend());
-            executor.counts()
-        })
+        let running = Running {
+            tuning: Tuning {
+                frozen,
+                ..RUNNING.tuning
+            },
+            heat_dir: Some(folder.path()),
+            ..RUNNING
+        };
+        with_executor(
+            &model.path,
+            &placement,
+            LoadMode::Map,
+            running,
+            |_, context, executor| {
+                script.run(context, || executor.tend());
+                executor.counts()
+            },
+        )
     };
 
     let cold = run(true);
     assert_eq!((cold.uploads, run(true)), (0, cold));
     assert!(run(false).uploads > 0);
     let warm = run(true);
-    assert!(cold.hits * 100 < cold.uses * 55 && warm.hits * 100 > warm.uses * 80, "{cold:?}, then {warm:?}");
+    assert!(
+        cold.hits * 100 < cold.uses * 55 && warm.hits * 100 > warm.uses * 80,
+        "{cold:?}, then {warm:?}"
+    );
 }

@@ -12,7 +12,12 @@ use crate::rig::{Generated, RUNNING, Script, assert_identical, device, placement
 /// How many of the four layers and the output each of three devices runs; the host has the rest.
 const DENSE_CUTS: [[u32; 3]; 4] = [[0, 0, 0], [5, 0, 0], [2, 3, 0], [0, 1, 2]];
 
-fn random_division(model: &Generated, lent: &[Lent; 3], dense: [u32; 3], random: &mut SmallRng) -> Placement {
+fn random_division(
+    model: &Generated,
+    lent: &[Lent; 3],
+    dense: [u32; 3],
+    random: &mut SmallRng,
+) -> Placement {
     let mut devices = lent.each_ref().map(device);
     for (device, layers) in devices.iter_mut().zip(dense) {
         device.dense_layers = layers;
@@ -28,8 +33,14 @@ fn random_division(model: &Generated, lent: &[Lent; 3], dense: [u32; 3], random:
         let device = &mut devices[random.random_range(0..3)];
         let first = random.random_range(0..model.spec.experts);
         match random.random_range(0..5) {
-            0 => device.cold.push(ExpertRun { layer, experts: first..model.spec.experts }),
-            1 => device.cold.push(ExpertRun { layer, experts: 0..first + 1 }),
+            0 => device.cold.push(ExpertRun {
+                layer,
+                experts: first..model.spec.experts,
+            }),
+            1 => device.cold.push(ExpertRun {
+                layer,
+                experts: 0..first + 1,
+            }),
             2 if layer > 0 => device.expert_layers.push(layer),
             _ => {}
         }
@@ -41,29 +52,63 @@ fn random_division(model: &Generated, lent: &[Lent; 3], dense: [u32; 3], random:
 }
 
 fn any_division_is_exact(spec: Spec) {
-    let (model, lent, script) = (Generated::new(spec), [(); 3].map(|()| Lent::start()), Script::varied());
+    let (model, lent, script) = (
+        Generated::new(spec),
+        [(); 3].map(|()| Lent::start()),
+        Script::varied(),
+    );
     let plain = script.run_plain(&model.path);
-    let (mut random, mut hits, mut streamed) = (SmallRng::seed_from_u64(model.spec.family as u64), 0, 0);
+    let (mut random, mut hits, mut streamed) =
+        (SmallRng::seed_from_u64(model.spec.family as u64), 0, 0);
     for dense in DENSE_CUTS.into_iter().cycle().take(12) {
         let placement = random_division(&model, &lent, dense, &mut random);
-        let mode = if random.random_bool(0.75) { LoadMode::Map } else { LoadMode::Copy };
-        with_executor(&model.path, &placement, mode, RUNNING, |_, context, executor| {
-            assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
-            (hits, streamed) = (hits + executor.counts().hits, streamed + executor.counts().streamed);
+        let mode = if random.random_bool(0.75) {
+            LoadMode::Map
+        } else {
+            LoadMode::Copy
+        };
+        with_executor(
+            &model.path,
+            &placement,
+            mode,
+            RUNNING,
+            |_, context, executor| {
+                assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
+                (hits, streamed) = (
+                    hits + executor.counts().hits,
+                    streamed + executor.counts().streamed,
+                );
 
-            // The last layer skips a step that wants no logits.
-            let whole: Vec<u32> = placement.devices.iter().flat_map(|device| device.expert_layers.clone()).collect();
-            let owned = (0..model.spec.layers).filter(|layer| !whole.contains(layer));
-            let steps: Vec<u64> = owned.map(|layer| script.0.len() as u64 - u64::from(layer + 1 == model.spec.layers)).collect();
-            let regions: Vec<u64> = executor.take_traffic().iter().map(|traffic| traffic.regions).collect();
-            assert_eq!(regions, steps, "each layer is one region a step");
-        });
+                // The last layer skips a step that wants no logits.
+                let whole: Vec<u32> = placement
+                    .devices
+                    .iter()
+                    .flat_map(|device| device.expert_layers.clone())
+                    .collect();
+                let owned = (0..model.spec.layers).filter(|layer| !whole.contains(layer));
+                let steps: Vec<u64> = owned
+                    .map(|layer| script.0.len() as u64 - u64::from(layer + 1 == model.spec.layers))
+                    .collect();
+                let regions: Vec<u64> = executor
+                    .take_traffic()
+                    .iter()
+                    .map(|traffic| traffic.regions)
+                    .collect();
+                assert_eq!(regions, steps, "each layer is one region a step");
+            },
+        );
     }
-    assert!(hits > 0 && streamed > 0, "the divisions must reach every path");
+    assert!(
+        hits > 0 && streamed > 0,
+        "the divisions must reach every path"
+    );
 }
 
 fn three_of_eight(family: Family) -> Spec {
-    Spec { experts_used: 3, ..Spec::new(family) }
+    Spec {
+        experts_used: 3,
+        ..Spec::new(family)
+    }
 }
 
 #[test]
@@ -78,7 +123,10 @@ fn merged_gate_and_up() {
 
 #[test]
 fn expert_biases() {
-    any_division_is_exact(Spec { expert_weights: Some(TensorType::MXFP4), ..three_of_eight(Family::Biased) });
+    any_division_is_exact(Spec {
+        expert_weights: Some(TensorType::MXFP4),
+        ..three_of_eight(Family::Biased)
+    });
 }
 
 #[test]
@@ -89,13 +137,24 @@ fn expert_scales() {
 #[test]
 fn two_layouts_of_k_quants_in_shards() {
     let down_weights = vec![(0, TensorType::Q6_K), (2, TensorType::Q6_K)];
-    any_division_is_exact(Spec { weights: TensorType::Q4_K, down_weights, shards: 3, ..three_of_eight(Family::Moe) });
+    any_division_is_exact(Spec {
+        weights: TensorType::Q4_K,
+        down_weights,
+        shards: 3,
+        ..three_of_eight(Family::Moe)
+    });
 }
 
 #[test]
 fn the_host_alone() {
     let (model, script) = (Generated::new(Spec::moe()), Script::varied());
     let placement = placement(model.places(), Vec::new());
-    let logits = with_executor(&model.path, &placement, LoadMode::Map, RUNNING, |_, context, _| script.run(context, || {}));
+    let logits = with_executor(
+        &model.path,
+        &placement,
+        LoadMode::Map,
+        RUNNING,
+        |_, context, _| script.run(context, || {}),
+    );
     assert_identical(&logits, &script.run_plain(&model.path), &placement);
 }

@@ -20,11 +20,22 @@ type Step = Vec<(usize, Vec<usize>)>;
 
 /// The steps of the warm-up, and those that are measured.
 fn record() -> [Vec<Step>; 2] {
-    let (path, on_host) = (real_model(GRANITE, "Q4_K_M"), placement(LAYERS as u32 + 1, Vec::new()));
-    with_executor(&path, &on_host, LoadMode::Map, Running { threads: 2, ..RUNNING }, |placed, context, executor| {
-        let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());
-        executor.take_trace();
-        [&WARM_UP[..], &UNSEEN].map(|prompts| {
+    let (path, on_host) = (
+        real_model(GRANITE, "Q4_K_M"),
+        placement(LAYERS as u32 + 1, Vec::new()),
+    );
+    with_executor(
+        &path,
+        &on_host,
+        LoadMode::Map,
+        Running {
+            threads: 2,
+            ..RUNNING
+        },
+        |placed, context, executor| {
+            let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());
+            executor.take_trace();
+            [&WARM_UP[..], &UNSEEN].map(|prompts| {
             let mut steps = Vec::new();
             for prompt in prompts {
                 // A system message keeps today's date out of the prompt.
@@ -46,11 +57,15 @@ fn record() -> [Vec<Step>; 2] {
             }
             steps
         })
-    })
+        },
+    )
 }
 
 fn uses(steps: &[Step]) -> impl Iterator<Item = usize> {
-    steps.iter().flatten().flat_map(|(layer, ids)| ids.iter().map(move |id| layer * EXPERTS + id))
+    steps
+        .iter()
+        .flatten()
+        .flat_map(|(layer, ids)| ids.iter().map(move |id| layer * EXPERTS + id))
 }
 
 /// Over the measured steps.
@@ -62,16 +77,32 @@ struct Tally {
 
 /// An upload starts after one step and is in use after the next, as when it is as slow as a token.
 fn berth([warm_up, measured]: &[Vec<Step>; 2], slots: usize) -> Tally {
-    let pool = Pool { slots, layers: (0..LAYERS).collect(), home_layers: Vec::new() };
-    let (mut heat, mut cache) = (Heat::new(LAYERS, EXPERTS), Cache::new(&[pool], LAYERS, EXPERTS));
-    cache.fill(&heat.scores()).into_iter().for_each(|upload| cache.finish(upload, true));
+    let pool = Pool {
+        slots,
+        layers: (0..LAYERS).collect(),
+        home_layers: Vec::new(),
+    };
+    let (mut heat, mut cache) = (
+        Heat::new(LAYERS, EXPERTS),
+        Cache::new(&[pool], LAYERS, EXPERTS),
+    );
+    cache
+        .fill(&heat.scores())
+        .into_iter()
+        .for_each(|upload| cache.finish(upload, true));
     let mut under_way = Vec::new();
     let mut replay = |steps: &[Step]| {
         let mut tally = Tally::default();
         for step in steps.chunks(1) {
-            tally.hits += uses(step).filter(|&expert| cache.find(expert).is_some()).count();
-            step[0].iter().for_each(|(layer, ids)| heat.record(*layer, ids, USED));
-            under_way.drain(..).for_each(|upload| cache.finish(upload, true));
+            tally.hits += uses(step)
+                .filter(|&expert| cache.find(expert).is_some())
+                .count();
+            step[0]
+                .iter()
+                .for_each(|(layer, ids)| heat.record(*layer, ids, USED));
+            under_way
+                .drain(..)
+                .for_each(|upload| cache.finish(upload, true));
             under_way = cache.replace(&heat.scores(), uses(step).count() as u64);
             tally.uploads += under_way.len();
         }
@@ -85,21 +116,39 @@ fn fixed_profile([warm_up, measured]: &[Vec<Step>; 2], slots: usize) -> Tally {
     let mut counts: Vec<(usize, usize)> = (0..LAYERS * EXPERTS).map(|expert| (0, expert)).collect();
     uses(warm_up).for_each(|expert| counts[expert].0 += 1);
     counts.sort();
-    let held: BTreeSet<usize> = counts.iter().rev().take(slots).map(|&(_, expert)| expert).collect();
-    Tally { hits: uses(measured).filter(|expert| held.contains(expert)).count(), uploads: 0 }
+    let held: BTreeSet<usize> = counts
+        .iter()
+        .rev()
+        .take(slots)
+        .map(|&(_, expert)| expert)
+        .collect();
+    Tally {
+        hits: uses(measured)
+            .filter(|expert| held.contains(expert))
+            .count(),
+        uploads: 0,
+    }
 }
 
 /// A cache that uploads at once on a miss, and keeps the experts whose last use has the highest
 /// `worth`. A missed expert of less worth than all that it holds stays out.
-fn on_demand(all: &[usize], measured_from: usize, slots: usize, worth: impl Fn(usize) -> i64) -> Tally {
+fn on_demand(
+    all: &[usize],
+    measured_from: usize,
+    slots: usize,
+    worth: impl Fn(usize) -> i64,
+) -> Tally {
     let (mut held, mut worths, mut tally) = (BTreeSet::new(), HashMap::new(), Tally::default());
     for (time, &expert) in all.iter().enumerate() {
-        let hit = worths.insert(expert, worth(time)).is_some_and(|old| held.remove(&(old, expert)));
+        let hit = worths
+            .insert(expert, worth(time))
+            .is_some_and(|old| held.remove(&(old, expert)));
         held.insert((worth(time), expert));
         let evicted = (held.len() > slots).then(|| held.pop_first()).flatten();
         if time >= measured_from {
             tally.hits += usize::from(hit);
-            tally.uploads += usize::from(!hit && evicted.is_none_or(|(_, evicted)| evicted != expert));
+            tally.uploads +=
+                usize::from(!hit && evicted.is_none_or(|(_, evicted)| evicted != expert));
         }
     }
     tally
@@ -118,7 +167,9 @@ fn granite_trace_ranks_the_policies() {
         next_use[time] = seen.insert(expert, time).unwrap_or(all.len()) as i64;
     }
 
-    println!("{tokens} tokens: hit rate (uploads a token)\nheld | berth | LRU | fixed profile | optimum");
+    println!(
+        "{tokens} tokens: hit rate (uploads a token)\nheld | berth | LRU | fixed profile | optimum"
+    );
     for part in [8, 4, 2] {
         let slots = LAYERS * EXPERTS / part;
         let tallies @ [ours, lru, fixed, optimum] = [
@@ -127,9 +178,20 @@ fn granite_trace_ranks_the_policies() {
             fixed_profile(&trace, slots),
             on_demand(&all, measured_from, slots, |time| -next_use[time]),
         ];
-        let cell = |tally: Tally| format!("{:.1}% ({:.1})", 100.0 * tally.hits as f64 / total as f64, tally.uploads as f64 / tokens as f64);
+        let cell = |tally: Tally| {
+            format!(
+                "{:.1}% ({:.1})",
+                100.0 * tally.hits as f64 / total as f64,
+                tally.uploads as f64 / tokens as f64
+            )
+        };
         println!("1/{part} | {}", tallies.map(cell).join(" | "));
-        assert!(ours.hits > fixed.hits && ours.hits < optimum.hits && ours.uploads <= 4 * tokens && ours.uploads * 10 < lru.uploads);
+        assert!(
+            ours.hits > fixed.hits
+                && ours.hits < optimum.hits
+                && ours.uploads <= 4 * tokens
+                && ours.uploads * 10 < lru.uploads
+        );
         assert!(part != 2 || ours.hits * 100 >= total * 75);
     }
 }

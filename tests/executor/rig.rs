@@ -15,12 +15,21 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tempfile::TempDir;
 
-pub const SHAPE: ContextShape = ContextShape { context: 1024, parallel: 8, kv: KvType::F16, batch: 64 };
+pub const SHAPE: ContextShape = ContextShape {
+    context: 1024,
+    parallel: 8,
+    kv: KvType::F16,
+    batch: 64,
+};
 
 /// As on a lent device, since attention divides its sums among threads.
 pub const RUNNING: Running = Running {
     threads: 1,
-    tuning: Tuning { lease: 4 * MIB, register: true, frozen: false },
+    tuning: Tuning {
+        lease: 4 * MIB,
+        register: true,
+        frozen: false,
+    },
     streaming: Streaming::Always,
     heat_dir: None,
 };
@@ -37,7 +46,12 @@ impl Generated {
     pub fn new(spec: Spec) -> Self {
         let folder = TempDir::new().unwrap();
         let path = spec.write(folder.path().join("model.gguf"));
-        Self { expert_bytes: expert_bytes(&path), spec, path, _folder: folder }
+        Self {
+            expert_bytes: expert_bytes(&path),
+            spec,
+            path,
+            _folder: folder,
+        }
     }
 
     /// The layers and the output.
@@ -48,7 +62,12 @@ impl Generated {
 
 pub fn expert_bytes(path: &Path) -> u64 {
     let files = ModelFiles::open(path).unwrap();
-    files.tensors().iter().filter(|tensor| expert_layer(&tensor.name).is_some()).map(|tensor| tensor.bytes).sum()
+    files
+        .tensors()
+        .iter()
+        .filter(|tensor| expert_layer(&tensor.name).is_some())
+        .map(|tensor| tensor.bytes)
+        .sum()
 }
 
 /// A device with scratch memory and no work yet.
@@ -74,7 +93,11 @@ pub fn device(lent: &Lent) -> DevicePlacement {
 pub fn placement(places: u32, devices: Vec<DevicePlacement>) -> Placement {
     Placement {
         shape: SHAPE,
-        host_layers: places - devices.iter().map(|device| device.dense_layers).sum::<u32>(),
+        host_layers: places
+            - devices
+                .iter()
+                .map(|device| device.dense_layers)
+                .sum::<u32>(),
         devices,
         host_scratch: 32 * MIB,
         pin: PinDemand::default(),
@@ -94,17 +117,29 @@ impl Script {
 
     /// The bits of every logit. `between` runs after each step.
     pub fn run(&self, context: &mut Context, mut between: impl FnMut()) -> Vec<u32> {
-        let (mut random, mut lengths, mut logits) = (SmallRng::seed_from_u64(7), [0; SHAPE.parallel as usize], Vec::new());
+        let (mut random, mut lengths, mut logits) = (
+            SmallRng::seed_from_u64(7),
+            [0; SHAPE.parallel as usize],
+            Vec::new(),
+        );
         for (sequences, tokens, wanted) in self.0.iter().cloned() {
             let (mut batch, mut outputs) = (Batch::default(), Vec::new());
-            for (sequence, left) in sequences.flat_map(|sequence| (0..tokens).rev().map(move |left| (sequence, left))) {
-                let (token, length): (Token, _) = (random.random_range(0..256), &mut lengths[sequence as usize]);
+            for (sequence, left) in
+                sequences.flat_map(|sequence| (0..tokens).rev().map(move |left| (sequence, left)))
+            {
+                let (token, length): (Token, _) =
+                    (random.random_range(0..256), &mut lengths[sequence as usize]);
                 let index = batch.push(token, sequence, *length, wanted && left == 0);
                 outputs.extend((wanted && left == 0).then_some(index));
                 *length += 1;
             }
             context.step(batch).unwrap();
-            logits.extend(outputs.into_iter().flat_map(|index| context.logits(index).unwrap()).map(|logit| logit.to_bits()));
+            logits.extend(
+                outputs
+                    .into_iter()
+                    .flat_map(|index| context.logits(index).unwrap())
+                    .map(|logit| logit.to_bits()),
+            );
             between();
         }
         assert!(!logits.is_empty() && logits.iter().all(|&bits| f32::from_bits(bits).is_finite()));

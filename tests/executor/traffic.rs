@@ -13,38 +13,78 @@ const USED: u64 = 3;
 const IDS: u64 = 4 * USED;
 
 /// For one decoded token: each layer's traffic, and its experts.
-fn decode(adjust: impl FnOnce(&Generated, &mut DevicePlacement)) -> (Spec, Vec<(Traffic, Vec<usize>)>) {
-    let (model, lent) = (Generated::new(Spec { experts_used: USED as u32, layers: 12, ffn: 32, ..Spec::moe() }), Lent::start());
-    let mut gpu = DevicePlacement { dense_layers: model.places(), ..device(&lent) };
+fn decode(
+    adjust: impl FnOnce(&Generated, &mut DevicePlacement),
+) -> (Spec, Vec<(Traffic, Vec<usize>)>) {
+    let (model, lent) = (
+        Generated::new(Spec {
+            experts_used: USED as u32,
+            layers: 12,
+            ffn: 32,
+            ..Spec::moe()
+        }),
+        Lent::start(),
+    );
+    let mut gpu = DevicePlacement {
+        dense_layers: model.places(),
+        ..device(&lent)
+    };
     adjust(&model, &mut gpu);
-    with_executor(&model.path, &placement(model.places(), vec![gpu]), LoadMode::Map, RUNNING, |_, context, executor| {
-        executor.take_trace();
-        Script(vec![(0..1, 1, true)]).run(context, || {});
-        let experts = executor.take_trace().into_iter().map(|(_, experts)| experts);
-        let layers: Vec<_> = executor.take_traffic().into_iter().zip(experts).collect();
-        assert_eq!(layers.len(), 12);
-        (model.spec.clone(), layers)
-    })
+    with_executor(
+        &model.path,
+        &placement(model.places(), vec![gpu]),
+        LoadMode::Map,
+        RUNNING,
+        |_, context, executor| {
+            executor.take_trace();
+            Script(vec![(0..1, 1, true)]).run(context, || {});
+            let experts = executor
+                .take_trace()
+                .into_iter()
+                .map(|(_, experts)| experts);
+            let layers: Vec<_> = executor.take_traffic().into_iter().zip(experts).collect();
+            assert_eq!(layers.len(), 12);
+            (model.spec.clone(), layers)
+        },
+    )
 }
 
 #[test]
 fn when_every_expert_is_at_home_only_the_ids_cross_with_one_wait() {
     for (traffic, _) in decode(|model, gpu| gpu.hot_cache = 2 * model.expert_bytes).1 {
-        assert_eq!(traffic, Traffic { regions: 1, waits: 1, bytes_to_host: IDS, bytes_to_devices: IDS });
+        assert_eq!(
+            traffic,
+            Traffic {
+                regions: 1,
+                waits: 1,
+                bytes_to_host: IDS,
+                bytes_to_devices: IDS
+            }
+        );
     }
 }
 
 #[test]
 fn a_miss_adds_one_wait_the_input_and_its_own_row() {
     let (spec, layers) = decode(|model, gpu| {
-        gpu.cold = (0..model.spec.layers).map(|layer| ExpertRun { layer, experts: 0..6 }).collect();
+        gpu.cold = (0..model.spec.layers)
+            .map(|layer| ExpertRun {
+                layer,
+                experts: 0..6,
+            })
+            .collect();
     });
     let (row, mut kinds) = (4 * u64::from(spec.width), std::collections::BTreeSet::new());
     for (traffic, experts) in layers {
         let misses = experts.iter().filter(|&&expert| expert >= 6).count() as u64;
         let missed = misses.min(1);
         // Neither wait is for the device's experts, so the host computes its own meanwhile.
-        let expected = Traffic { regions: 1, waits: 1 + missed, bytes_to_host: IDS + missed * row, bytes_to_devices: IDS + misses * row };
+        let expected = Traffic {
+            regions: 1,
+            waits: 1 + missed,
+            bytes_to_host: IDS + missed * row,
+            bytes_to_devices: IDS + misses * row,
+        };
         assert_eq!(traffic, expected, "{experts:?}");
         kinds.insert(missed);
     }
