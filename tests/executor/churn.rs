@@ -7,7 +7,9 @@ use berth_plan::{DevicePlacement, Placement};
 use berth_test_models::Spec;
 use berth_tests::Lent;
 
-use crate::rig::{Generated, RUNNING, Script, assert_identical, device, placement, with_executor};
+use crate::rig::{
+    Generated, RUNNING, Script, assert_identical, device, lend, placement, with_executor,
+};
 
 fn model(skew: f32) -> Generated {
     Generated::new(Spec {
@@ -52,11 +54,8 @@ fn concurrent_requests() -> Script {
 
 #[test]
 fn logits_stay_exact_while_experts_come_and_go() {
-    let (model, lent, script) = (
-        model(0.0),
-        [Lent::start(), Lent::start()],
-        concurrent_requests(),
-    );
+    let (_turn, lent) = lend();
+    let (model, script) = (model(0.0), concurrent_requests());
     let plain = script.run_plain(&model.path);
     for dense_layers in [0, model.places()] {
         let placement = cached(&model, &lent, dense_layers);
@@ -79,11 +78,8 @@ fn logits_stay_exact_while_experts_come_and_go() {
 
 #[test]
 fn saved_heat_gives_a_warm_start_and_a_frozen_cache_stays_put() {
-    let (model, lent, script) = (
-        model(3.0),
-        [Lent::start(), Lent::start()],
-        concurrent_requests(),
-    );
+    let (_turn, lent) = lend();
+    let (model, script) = (model(3.0), concurrent_requests());
     let (placement, folder) = (cached(&model, &lent, 0), tempfile::tempdir().unwrap());
     let run = |frozen| {
         let running = Running {

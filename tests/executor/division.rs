@@ -7,7 +7,9 @@ use berth_tests::{Lent, MIB};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::rig::{Generated, RUNNING, Script, assert_identical, device, placement, with_executor};
+use crate::rig::{
+    Generated, RUNNING, Script, assert_identical, device, lend, placement, with_executor,
+};
 
 /// How many of the four layers and the output each of three devices runs; the host has the rest.
 const DENSE_CUTS: [[u32; 3]; 4] = [[0, 0, 0], [5, 0, 0], [2, 3, 0], [0, 1, 2]];
@@ -52,11 +54,8 @@ fn random_division(
 }
 
 fn any_division_is_exact(spec: Spec) {
-    let (model, lent, script) = (
-        Generated::new(spec),
-        [(); 3].map(|()| Lent::start()),
-        Script::varied(),
-    );
+    let (_turn, lent) = lend();
+    let (model, script) = (Generated::new(spec), Script::varied());
     let plain = script.run_plain(&model.path);
     let (mut random, mut hits, mut streamed) =
         (SmallRng::seed_from_u64(model.spec.family as u64), 0, 0);

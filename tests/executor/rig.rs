@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_engine::load::{Placed, Running};
 use berth_engine::protocol::Tuning;
@@ -83,6 +84,14 @@ pub fn device_at(address: DeviceAddress) -> DevicePlacement {
         scratch: 8 * MIB,
         stream: 0,
     }
+}
+
+/// Lent devices, for one test at a time. ggml's connections are inherited by any process that
+/// another test starts, which would keep a device busy for good.
+pub fn lend<const COUNT: usize>() -> (MutexGuard<'static, ()>, [Lent; COUNT]) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    (turn, std::array::from_fn(|_| Lent::start()))
 }
 
 pub fn device(lent: &Lent) -> DevicePlacement {

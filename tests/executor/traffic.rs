@@ -4,9 +4,8 @@ use berth_experts::Traffic;
 use berth_ggml::LoadMode;
 use berth_plan::{DevicePlacement, ExpertRun};
 use berth_test_models::Spec;
-use berth_tests::Lent;
 
-use crate::rig::{Generated, RUNNING, Script, device, placement, with_executor};
+use crate::rig::{Generated, RUNNING, Script, device, lend, placement, with_executor};
 
 const USED: u64 = 3;
 /// The ids of one token.
@@ -16,15 +15,13 @@ const IDS: u64 = 4 * USED;
 fn decode(
     adjust: impl FnOnce(&Generated, &mut DevicePlacement),
 ) -> (Spec, Vec<(Traffic, Vec<usize>)>) {
-    let (model, lent) = (
-        Generated::new(Spec {
-            experts_used: USED as u32,
-            layers: 12,
-            ffn: 32,
-            ..Spec::moe()
-        }),
-        Lent::start(),
-    );
+    let (_turn, [lent]) = lend();
+    let model = Generated::new(Spec {
+        experts_used: USED as u32,
+        layers: 12,
+        ffn: 32,
+        ..Spec::moe()
+    });
     let mut gpu = DevicePlacement {
         dense_layers: model.places(),
         ..device(&lent)
