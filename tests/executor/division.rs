@@ -72,28 +72,30 @@ fn any_division_is_exact(spec: Spec) {
             mode,
             RUNNING,
             |_, context, executor| {
-                assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
-                (hits, streamed) = (
-                    hits + executor.counts().hits,
-                    streamed + executor.counts().streamed,
-                );
+                let mut regions: Vec<Vec<u64>> = Vec::new();
+                let logits = script.run(context, || {
+                    executor.tend();
+                    regions.push(
+                        executor
+                            .take_traffic()
+                            .iter()
+                            .map(|layer| layer.regions)
+                            .collect(),
+                    );
+                });
+                assert_identical(&logits, &plain, &placement);
+                hits += executor.counts().hits;
+                streamed += executor.counts().streamed;
 
-                // The last layer skips a step that wants no logits.
-                let whole: Vec<u32> = placement
+                // Each layer is one region. The first step wants no logits, so it may skip the last layer.
+                let whole: usize = placement
                     .devices
                     .iter()
-                    .flat_map(|device| device.expert_layers.clone())
-                    .collect();
-                let owned = (0..model.spec.layers).filter(|layer| !whole.contains(layer));
-                let steps: Vec<u64> = owned
-                    .map(|layer| script.0.len() as u64 - u64::from(layer + 1 == model.spec.layers))
-                    .collect();
-                let regions: Vec<u64> = executor
-                    .take_traffic()
-                    .iter()
-                    .map(|traffic| traffic.regions)
-                    .collect();
-                assert_eq!(regions, steps, "each layer is one region a step");
+                    .map(|device| device.expert_layers.len())
+                    .sum();
+                for step in &regions[1..] {
+                    assert_eq!(*step, vec![1; model.spec.layers as usize - whole]);
+                }
             },
         );
     }

@@ -27,8 +27,8 @@ pub struct ControlToken {
 
 impl<'m> Vocab<'m> {
     pub(crate) fn of(model: &'m Model) -> Self {
-        // SAFETY: the model is live, and owns its vocabulary.
         Self {
+            // SAFETY: the model is live, and owns its vocabulary.
             raw: unsafe { sys::llama_model_get_vocab(model.raw()) },
             model: PhantomData,
         }
