@@ -31,8 +31,8 @@ pub enum PullError {
     },
     /// May pass by itself.
     #[error(
-        "cannot fetch {what} from {host}: {cause}. Check the network, HF_ENDPOINT and the proxy \
-         variables, then pull again; a download goes on where it stopped"
+        "cannot fetch {what} from {host}: {cause}. Check the network, HF_ENDPOINT, the proxy \
+         variables and the system's certificates, then pull again; a download goes on where it stopped"
     )]
     Network {
         host: String,
