@@ -133,7 +133,7 @@ fn tiny_imports_answer_as_transformers() {
 }
 
 #[test]
-fn the_engine_quantises_an_import() {
+fn an_import_is_refused_cleanly_or_quantised_by_the_engine() {
     let (daemon, hub) = (Daemon::start(""), tiny("tiny-granite"));
     let error = run(&mut pull_command(&daemon, &hub, "Q9")).refusal();
     assert!(
@@ -143,7 +143,18 @@ fn the_engine_quantises_an_import() {
         "{error}"
     );
 
-    let stored = pull(&daemon, &hub, "q8_0");
+    // What a failed pull has fetched is not listed, and can still be removed.
+    hub.state()
+        .files
+        .get_mut("model.safetensors")
+        .unwrap()
+        .pop();
+    let error = run(&mut pull_command(&daemon, &hub, "F16")).refusal();
+    assert!(error.contains("`ctl rm tiny`"), "{error}");
+    daemon.ctl(&["rm", "tiny"]).success();
+    assert!(!daemon.site.path("state/models/tiny").exists());
+
+    let stored = pull(&daemon, &tiny("tiny-granite"), "q8_0");
     let files = ModelFiles::open(&stored.path).unwrap();
     let kinds = ["ffn_up_exps", "ffn_gate_inp"]
         .map(|name| files.tensor(&format!("blk.0.{name}.weight")).unwrap().kind);

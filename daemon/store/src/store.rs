@@ -229,7 +229,8 @@ impl Slot {
     ) -> Result<StoredModel, StoreError> {
         let generation = self.generations()?.into_iter().max().unwrap_or(0) + 1;
         let folder = generation_folder(&self.folder, generation);
-        let model = gather(files, &folder).inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+        let discard = |_: &StoreError| drop(fs::remove_dir_all(&folder));
+        let model = gather(files, &folder).inspect_err(discard)?;
         let first_shard = model
             .path()
             .file_name()
@@ -249,10 +250,10 @@ impl Slot {
             let mut file = File::create(&draft)?;
             file.write_all(&serde_json::to_vec_pretty(&manifest)?)?;
             file.sync_all()?;
-            fs::rename(&draft, self.folder.join(MANIFEST))?;
-            self.lock.sync_all()
+            fs::rename(&draft, self.folder.join(MANIFEST))
         };
-        replace().map_err(at(&draft))?;
+        replace().map_err(at(&draft)).inspect_err(discard)?;
+        self.lock.sync_all().map_err(at(&self.folder))?;
         self.sweep(Some(generation))?;
         Ok(manifest.listing(&self.name, &self.folder))
     }

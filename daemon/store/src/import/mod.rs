@@ -52,6 +52,16 @@ pub enum ImportError {
     Store(StoreError),
 }
 
+impl ImportError {
+    /// Adds to a refusal's reason.
+    pub fn with(self, more: &str) -> Self {
+        match self {
+            Self::Refused(reason) => Self::Refused(reason + more),
+            other => other,
+        }
+    }
+}
+
 impl From<StoreError> for ImportError {
     fn from(error: StoreError) -> Self {
         Self::Store(error)

@@ -147,9 +147,10 @@ impl<'a> Pull<'a> {
         let mut make = || {
             self.progress.begin("converting to GGUF".into(), 0);
             let mut advance = |done, total| self.progress.update(done, total);
+            let kept = format!("; `ctl rm {}` discards the download", self.slot.name);
             import
                 .convert(&paths, precision, &converted, &mut advance)
-                .map_err(refusal)?;
+                .map_err(|cause| refusal(cause.with(&kept)))?;
             if precision.is_some() {
                 return Ok(converted.clone());
             }
@@ -245,4 +246,20 @@ fn check_room(folder: &Path, needed: u64) -> Result<()> {
         });
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pull_larger_than_the_disk_is_refused() {
+        let folder = std::env::temp_dir();
+        check_room(&folder, 1).unwrap();
+        let error = check_room(&folder, 1 << 60).unwrap_err().to_string();
+        assert!(
+            error.contains("needs 1.0 EiB") && error.contains("state_dir"),
+            "{error}"
+        );
+    }
 }
