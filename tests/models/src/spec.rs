@@ -48,7 +48,7 @@ pub struct Spec {
     pub experts: u32,
     pub experts_used: u32,
     /// Makes some experts more popular, in another order in each layer. At 0 all are alike; at 3,
-    /// with 8 of 128 used, a quarter of them get over 80% of the uses.
+    /// with 8 of 128 used, a quarter of them get about 80% of the uses.
     pub skew: f32,
     pub context: u32,
     pub vocabulary: u32,

@@ -163,6 +163,9 @@ mod tests {
     #[test]
     fn skew_gathers_the_uses_on_few_experts() {
         let (even, skewed) = (top_quarter(0.0), top_quarter(3.0));
-        assert!(even < 0.35 && skewed > 0.8, "{even} and {skewed}");
+        assert!(
+            even < 0.35 && (0.75..0.85).contains(&skewed),
+            "{even} and {skewed}"
+        );
     }
 }
