@@ -3,7 +3,7 @@ CONFIGURATION := --locked --release --workspace --features berthd/dynamic-backen
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build tools try test test-granite lint
+.PHONY: build tools try test test-granite lint cuda vulkan rocm
 
 build: tools
 	@# The engine's build script fails on the dangling links that its last run left.
@@ -12,6 +12,9 @@ build: tools
 
 tools:
 	@scripts/install-tools
+
+cuda vulkan rocm: tools
+	@scripts/build-plugin $@
 
 try: build
 	@scripts/try $(TARGET)
