@@ -56,6 +56,30 @@ fn the_least_recently_used_model_makes_room() {
 }
 
 #[test]
+fn a_lower_budget_keeps_as_many_models_as_it_holds() {
+    let tables = table("a") + &table("b");
+    let daemon = with_room_for(2, &tables);
+    let each = daemon.load("a").plan.unwrap().host.total;
+    daemon.load("b");
+    let budget = format!("host.budget = \"{}B\"\n", each + each / 2);
+    daemon
+        .site
+        .write_config(&(budget + &tables.replace("\"max\"", "16384")));
+    daemon.ctl(&["reload"]).success();
+    wait_for("one model to be left", || {
+        let states: Vec<_> = daemon
+            .status()
+            .models
+            .iter()
+            .map(|model| model.state)
+            .collect();
+        (states.contains(&ModelState::Ready) && states.contains(&ModelState::Unloaded))
+            .then_some(())
+    });
+    assert_eq!(ready(&daemon).len(), 1);
+}
+
+#[test]
 fn a_broken_or_hopeless_model_evicts_nothing() {
     let broken = table("broken").replace("tiny", "broken");
     let hopeless = table("hopeless").replace("tiny", "deep");

@@ -127,6 +127,16 @@ fn new_settings_bring_a_new_worker_and_lose_no_request() {
         .site
         .write_config(&table("a").replace("\"max\"", "512"));
     daemon.wait_for_state("a", ModelState::Draining);
+    // It is as good as loaded, so a second edit cannot break it either.
+    daemon
+        .site
+        .write_config(&table("a").replace("tiny", "gone"));
+    assert!(
+        daemon
+            .ctl(&["reload"])
+            .refusal()
+            .contains("would no longer load")
+    );
     thread::scope(|scope| {
         scope.spawn(|| tiny::answer(&daemon, "a"));
         wait_for("the request to wait", || {

@@ -1,12 +1,12 @@
 //! Reads the config again, one reading at a time, and puts it in force unless that would do harm.
 
-use berth_plan::Margins;
+use berth_plan::{Margins, Survey};
 use berth_store::Store;
 use tokio::signal::unix::Signal;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::config::{Config, ModelConfig, Source, Watch};
-use crate::core::{Applicant, Ask, Denial, Event, Ledger, Loaded, Reply, Subject, WorkerId};
+use crate::config::{Config, ModelConfig, Setup, Source, Watch};
+use crate::core::{Applicant, Ask, Core, Denial, Event, Ledger, Loaded, Reply, Subject, WorkerId};
 use crate::host::HostLimits;
 use crate::preview;
 use crate::supervisor::Supervisor;
@@ -40,13 +40,13 @@ impl Reloader {
         let (orders, mut inbox) = mpsc::unbounded_channel::<oneshot::Sender<Changes>>();
         tokio::spawn(async move {
             loop {
-                let caller = tokio::select! {
-                    Some(caller) = inbox.recv() => Some(caller),
-                    _ = hang_ups.recv() => None,
-                    () = watch.changed() => None,
+                let (caller, asked) = tokio::select! {
+                    Some(caller) = inbox.recv() => (Some(caller), true),
+                    _ = hang_ups.recv() => (None, true),
+                    () = watch.changed() => (None, false),
                 };
                 watch.renew();
-                let changes = self.reload().await;
+                let changes = self.reload(asked).await;
                 match &changes {
                     Ok(changes) => changes.iter().for_each(|change| tracing::info!("{change}")),
                     Err(error) => {
@@ -63,17 +63,25 @@ impl Reloader {
         Reloads { orders }
     }
 
-    async fn reload(&self) -> Changes {
+    /// A reload that nobody `asked` for does nothing where the config has stayed the same.
+    async fn reload(&self, asked: bool) -> Changes {
         self.supervisor.read_store(&self.store);
         let config = self
             .source
             .read()
             .map_err(|error| Denial::Failed(error.to_string()))?;
         let next = config.clone();
-        let (now, affected) = self
-            .supervisor
-            .look(move |core| (core.config().clone(), core.affected_by(&next)))
-            .await?;
+        let look = move |core: &Core| {
+            (
+                core.config().clone(),
+                core.config_is_rejected(),
+                core.affected_by(&next),
+            )
+        };
+        let (now, was_rejected, affected) = self.supervisor.look(look).await?;
+        if !asked && !was_rejected && config == now {
+            return Ok(Vec::new());
+        }
         for (key, now, next) in [
             ("run_dir", &now.run_dir, &config.run_dir),
             ("state_dir", &now.state_dir, &config.state_dir),
@@ -117,8 +125,8 @@ impl Reloader {
             .collect();
         let ledger = preview::probed_ledger(&self.supervisor, remotes).await?;
         for loaded in affected {
-            match self.keeps_its_worker(&loaded, config, &ledger).await {
-                Ok(keeps) => unaffected.extend(keeps.then_some(loaded.worker)),
+            match self.kept_worker(&loaded, config, &ledger).await {
+                Ok(worker) => unaffected.extend(worker),
                 Err(cause) => {
                     return Err(Denial::Failed(format!(
                         "{} is loaded, and would no longer load: {cause}",
@@ -130,30 +138,19 @@ impl Reloader {
         Ok(unaffected)
     }
 
-    async fn keeps_its_worker(
+    async fn kept_worker(
         &self,
         loaded: &Loaded,
         config: &Config,
         ledger: &Ledger,
-    ) -> Result<bool, String> {
+    ) -> Result<Option<WorkerId>, String> {
         let Loaded {
-            name, now, next, ..
+            name,
+            next,
+            running,
         } = loaded;
-        let same_subject = Subject::of(&now.setup) == Subject::of(&next.setup);
-        let next_survey = match same_subject {
-            true => loaded.survey.clone(),
-            false => preview::surveyed(name, &next.setup)
-                .await
-                .map(|surveyed| surveyed.survey)
-                .map_err(|denial| denial.to_string())?,
-        };
-        // Pin settings apply in place, so both plans are made with the new ones.
-        let now = &ModelConfig {
-            pinning: next.pinning,
-            ..now.clone()
-        };
         let (pin_cap, margins) = (self.host.pin_cap(config.pin_cap), &Margins::default());
-        let place = |config, survey| {
+        let place = |config: &ModelConfig, survey: &Survey| {
             let applicant = Applicant {
                 name,
                 config,
@@ -161,16 +158,35 @@ impl Reloader {
                 pin_cap,
                 margins,
             };
-            applicant.alone(ledger).map(|planned| planned.placement)
+            applicant
+                .alone(ledger)
+                .map(|planned| planned.placement)
+                .map_err(|obstacle| obstacle.to_string())
         };
-        let (before, after) = (place(now, &loaded.survey), place(next, &next_survey));
-        let same_worker =
-            same_subject && now.setup.threads == next.setup.threads && before == after;
-        if same_worker && !ledger.is_overbooked(loaded.worker, &config.hardware) {
-            return Ok(true);
+        let starts_alike = |now: &Setup| {
+            Subject::of(now) == Subject::of(&next.setup) && now.threads == next.setup.threads
+        };
+        let Some(running) = running
+            .as_ref()
+            .filter(|running| starts_alike(&running.config.setup))
+        else {
+            let surveyed = preview::surveyed(name, &next.setup)
+                .await
+                .map_err(|denial| denial.to_string())?;
+            return place(next, &surveyed.survey).map(|_| None);
+        };
+        let after = place(next, &running.survey);
+        // Beside other models, a worker may lie elsewhere than it would alone. It can stay there
+        // under the same policy, if the new config makes no difference to the model alone.
+        let now = ModelConfig {
+            pinning: next.pinning,
+            ..running.config.clone()
+        };
+        let same_plan = after.as_ref() == Ok(&running.placement)
+            || (now.setup.policy == next.setup.policy && place(&now, &running.survey) == after);
+        if same_plan && !ledger.is_overbooked(running.worker, &config.hardware) {
+            return Ok(Some(running.worker));
         }
-        after
-            .map(|_| false)
-            .map_err(|obstacle| obstacle.to_string())
+        after.map(|_| None)
     }
 }

@@ -160,7 +160,7 @@ impl Model {
     pub(super) fn dismiss(&mut self, denial: &Denial, actions: &mut Vec<Action>) {
         let waiters = mem::take(&mut self.waiters).into_iter();
         actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(denial.clone()))));
-        self.wanted = false;
+        (self.wanted, self.replacing) = (false, false);
         self.missing = None;
         self.leave_line();
     }

@@ -2,14 +2,61 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 
 use berth_api::{Origin, size_text};
+use berth_plan::{Placement, Survey};
 
-use super::model::Model;
+use super::model::{Model, Phase};
 use super::{Action, Core, Denial, WorkerId};
 use crate::config::{Config, LoadMode, ModelConfig};
 
+/// A model whose setup a new config would change, and that is loaded or is getting a new worker.
+pub struct Loaded {
+    pub name: String,
+    pub next: ModelConfig,
+    /// `None` where it is getting a new worker already.
+    pub running: Option<Running>,
+}
+
+pub struct Running {
+    pub worker: WorkerId,
+    pub config: ModelConfig,
+    pub survey: Arc<Survey>,
+    pub placement: Placement,
+}
+
 impl Core {
+    pub fn affected_by(&self, config: &Config) -> Vec<Loaded> {
+        let affected = |(name, (next, _)): (String, (ModelConfig, Origin))| {
+            let model = self
+                .models
+                .get(&name)
+                .filter(|model| model.config.setup != next.setup)?;
+            let worker = model
+                .worker
+                .as_ref()
+                .filter(|worker| worker.phase == Phase::Ready);
+            let running = worker
+                .zip(model.surveyed.as_ref())
+                .map(|(worker, surveyed)| Running {
+                    worker: worker.id,
+                    config: model.config.clone(),
+                    survey: surveyed.survey.clone(),
+                    placement: worker.planned.placement.clone(),
+                });
+            (running.is_some() || model.replacing).then_some(Loaded {
+                name,
+                next,
+                running,
+            })
+        };
+        self.catalogue(config)
+            .into_iter()
+            .filter_map(affected)
+            .collect()
+    }
+
     /// Puts a config in force, or changes nothing. Gives a sentence for each change.
     pub(super) fn reconfigure(
         &mut self,
@@ -149,7 +196,7 @@ impl Model {
                     .is_some_and(|worker| !unaffected.contains(&worker.id))
             {
                 self.retire("its settings have changed", actions);
-                self.wanted = true;
+                (self.wanted, self.replacing) = (true, true);
                 return Some("gets a new worker once its requests are done");
             }
         }

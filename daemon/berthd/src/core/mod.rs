@@ -26,13 +26,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use self::admission::Admission;
+pub use self::catalogue::Loaded;
 pub use self::events::*;
 use self::leases::Leases;
 pub use self::ledger::{Ledger, device_budget};
 use self::model::Model;
 use self::probes::Probes;
 pub use self::room::Applicant;
-pub use self::status::Loaded;
 use crate::config::Config;
 use crate::host::HostLimits;
 

@@ -20,6 +20,8 @@ pub struct Model {
     pub removed: bool,
     /// To be loaded even if no caller waits for it.
     pub wanted: bool,
+    /// New settings have ended its worker, and the next one is not ready yet.
+    pub replacing: bool,
     pub waiters: Vec<Waiter>,
     /// Callers who wait for its worker to end.
     pub unloaders: Vec<Ticket>,
@@ -93,6 +95,7 @@ impl Model {
             config,
             origin,
             removed: false,
+            replacing: false,
             waiters: Vec::new(),
             unloaders: Vec::new(),
             step: Step::Idle,

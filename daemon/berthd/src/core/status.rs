@@ -1,26 +1,18 @@
 //! What the core shows of itself.
 
-use std::sync::Arc;
-
 use berth_api::{CacheCounts, ListedModel, ModelState, ModelStatus, PinStatus, Status};
-use berth_plan::Survey;
 
 use super::model::{Model, Phase, Step};
-use super::{Core, Ledger, WorkerId};
+use super::{Core, Ledger};
 use crate::config::{Config, ModelConfig};
-
-/// A loaded model whose setup a new config would change.
-pub struct Loaded {
-    pub name: String,
-    pub worker: WorkerId,
-    pub survey: Arc<Survey>,
-    pub now: ModelConfig,
-    pub next: ModelConfig,
-}
 
 impl Core {
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn config_is_rejected(&self) -> bool {
+        self.config_error.is_some()
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -36,29 +28,6 @@ impl Core {
             .get(name)
             .filter(|model| !model.removed)
             .map(|model| &model.config)
-    }
-
-    pub fn affected_by(&self, config: &Config) -> Vec<Loaded> {
-        let affected = self
-            .catalogue(config)
-            .into_iter()
-            .filter_map(|(name, (next, _))| {
-                let model = self.models.get(&name)?;
-                let worker = model
-                    .worker
-                    .as_ref()
-                    .filter(|worker| worker.phase == Phase::Ready)?
-                    .id;
-                let survey = model.surveyed.as_ref()?.survey.clone();
-                (next.setup != model.config.setup).then(|| Loaded {
-                    name,
-                    worker,
-                    survey,
-                    now: model.config.clone(),
-                    next,
-                })
-            });
-        affected.collect()
     }
 
     pub fn status(&self) -> Status {

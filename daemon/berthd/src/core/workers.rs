@@ -46,7 +46,7 @@ impl Core {
                     );
                     worker.phase = Phase::Ready;
                     worker.last_used = self.now;
-                    model.wanted = false;
+                    (model.wanted, model.replacing) = (false, false);
                 }
             }
             Report::Stats(stats) => worker.stats = stats,
