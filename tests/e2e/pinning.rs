@@ -171,7 +171,7 @@ fn granite_answers_from_two_lent_devices_and_pinned_host_memory() {
          devices.a.id = \"{}\"
          devices.b.id = \"{}\"
          policies.split = {{ dense = [\"host\"], hot = [\"a\", \"b\"], hot_budget = \"300MiB\" }}
-         models.granite = {{ path = {path:?}, policy = \"split\" }}",
+         models.granite = {{ path = {path:?}, policy = \"split\", threads = 1 }}",
         a.id(),
         b.id(),
     ));
