@@ -38,19 +38,25 @@ pub(crate) fn unlock(pages: &Range<usize>) {
 }
 
 /// Reads the pages under `bytes` in, and gives an error where touching them would raise SIGBUS.
-pub(crate) fn read_in(bytes: &[u8]) -> nix::Result<()> {
-    let range = bytes.as_ptr_range();
-    let start = range.start as usize / page_size() * page_size();
-    // SAFETY: this advice changes no byte.
-    let status = unsafe {
-        libc::madvise(
-            start as *mut c_void,
-            range.end as usize - start,
-            libc::MADV_POPULATE_READ,
-        )
-    };
+pub(crate) fn read_in(bytes: &Range<usize>) -> nix::Result<()> {
+    advise(bytes, libc::MADV_POPULATE_READ)
+}
+
+/// Reads a file's pages in, and parts them from their neighbours.
+///
+/// The kernel caches files in folios of up to 2 MiB. One that is partly locked either stays whole,
+/// beyond the lease, or loses its lock when it is split. This advice splits it now.
+pub(crate) fn set_apart(pages: &Range<usize>) -> nix::Result<()> {
+    read_in(pages)?;
+    advise(pages, libc::MADV_COLD)
+}
+
+fn advise(bytes: &Range<usize>, advice: libc::c_int) -> nix::Result<()> {
+    let start = bytes.start / page_size() * page_size();
+    // SAFETY: neither advice above changes a byte.
+    let status = unsafe { libc::madvise(start as *mut c_void, bytes.end - start, advice) };
     match Errno::result(status) {
-        // Linux before 5.14 lacks the advice; the copy then reads the pages in.
+        // Linux before 5.14 lacks one or both. The pages are then read in when they are used.
         Ok(_) | Err(Errno::EINVAL) => Ok(()),
         Err(error) => Err(error),
     }
@@ -70,9 +76,9 @@ impl AnonymousCopy {
     /// `pages` lie in one shared, read-only file mapping that outlives the copy, and are not locked.
     pub(crate) unsafe fn over(pages: Range<usize>) -> nix::Result<Self> {
         let length = pages.len();
+        read_in(&pages)?;
         // SAFETY: the caller's promise; nothing writes to a read-only mapping.
         let bytes = unsafe { std::slice::from_raw_parts(pages.start as *const u8, length) };
-        read_in(bytes)?;
         let mut copy = memmap2::MmapMut::map_anon(length).map_err(|_| Errno::ENOMEM)?;
         copy.copy_from_slice(bytes);
         // SAFETY: an old size of 0 duplicates a shared mapping. The move replaces the pages at once

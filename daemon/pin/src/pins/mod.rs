@@ -1,11 +1,15 @@
 //! Spends one worker's lease: the engine's buffers, then staging, then the hottest experts.
 
+mod upload;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::pages::{self, AnonymousCopy, page_size};
 use crate::staging::{PIECE, Staging};
 use crate::{Error, Registrar, granules};
+
+pub use upload::Sink;
 
 /// One piece being filled while another is copied.
 const LEAST_STAGING: u64 = 2 * PIECE as u64;
@@ -49,15 +53,6 @@ pub struct Pinned {
     pub registered: u64,
     /// Why less is locked or registered than the lease allows.
     pub note: Option<String>,
-}
-
-/// Where an upload goes.
-pub trait Sink {
-    /// Starts to copy `bytes` to `offset` within the target of source number `source`. The bytes
-    /// stay valid until `drain` has returned, and lie wholly inside one registration or outside all.
-    fn put(&mut self, source: usize, offset: usize, bytes: &[u8]);
-    /// Waits for every copy that was started.
-    fn drain(&mut self);
 }
 
 /// How a run of pages is pinned.
@@ -164,47 +159,50 @@ impl Pins {
             });
         }
         if lease.register != self.lease.register && self.setup.cuda.is_some() {
-            self.release_all_but(&[]);
-            self.registration_failure = None;
+            self.release_where(|_, _| true);
+        }
+        // Another lease may suit the driver, so what it refused is offered again.
+        if lease != self.lease && self.registration_failure.take().is_some() {
+            self.release_where(|_, hold| !hold.registered);
         }
         self.lease = lease;
         self.lock_limit = None;
         self.choose();
-        self.resize_staging()
+        self.resize_staging()?;
+        self.pin_staging();
+        Ok(())
     }
 
     fn resize_staging(&mut self) -> Result<(), Error> {
         let bytes = self.staging_for_lease() as usize;
-        if self
-            .staging
-            .as_ref()
-            .map_or(0, |(staging, _)| staging.pages().len())
-            == bytes
-        {
-            return Ok(());
+        let present = self.staging.as_ref().map(|(staging, _)| staging.pages());
+        if present.map_or(0, |pages| pages.len()) != bytes {
+            let staging = Staging::new(bytes).map_err(Error::Staging)?;
+            self.release_staging();
+            self.staging = Some((staging, Hold::default()));
         }
-        let staging = Staging::new(bytes).map_err(Error::Staging)?;
-        self.release_staging();
-        let pages = staging.pages();
-        // SAFETY: `release_staging` unregisters the pages before it frees them.
-        let registered = self
-            .setup
-            .cuda
-            .as_ref()
-            .map(|cuda| unsafe { cuda.register(&pages, false) });
-        let registered = registered.is_some_and(|outcome| self.note_registration(outcome));
-        let locked = pages::lock(&pages)
-            .inspect_err(|&error| self.lock_limit = Some((0, error)))
-            .is_ok();
-        self.staging = Some((
-            staging,
-            Hold {
-                locked,
-                registered,
-                copy: None,
-            },
-        ));
         Ok(())
+    }
+
+    fn pin_staging(&mut self) {
+        let Some((staging, mut hold)) = self.staging.take() else {
+            return;
+        };
+        let pages = staging.pages();
+        if let Some(cuda) = self.setup.cuda.as_ref().filter(|_| !hold.registered) {
+            // SAFETY: `release_staging` unregisters the pages before it frees them.
+            let outcome = unsafe { cuda.register(&pages, false) };
+            hold.registered = self.note_registration(outcome);
+        }
+        hold.locked = hold.locked || pages::lock(&pages).is_ok();
+        if !hold.is_pinned() {
+            // Staging comes first under the system's limit too.
+            self.release_where(|_, _| true);
+            self.lock_limit = pages::lock(&pages).err().map(|error| (0, error));
+            hold.locked = self.lock_limit.is_none();
+            self.choose();
+        }
+        self.staging = Some((staging, hold));
     }
 
     fn release_staging(&mut self) {
@@ -234,24 +232,20 @@ impl Pins {
             |index| self.holds[index].is_pinned(),
             budget,
         );
-        self.release_all_but(&chosen);
+        let mut keep = vec![false; self.granules.len()];
+        chosen.iter().for_each(|&index| keep[index] = true);
+        self.release_where(|index, _| !keep[index]);
         self.pending = chosen
             .into_iter()
             .filter(|&index| !self.holds[index].is_pinned())
             .collect();
     }
 
-    fn release_all_but(&mut self, kept: &[usize]) {
-        let mut keep = vec![false; self.granules.len()];
-        kept.iter().for_each(|&index| keep[index] = true);
-        for ((pages, hold), _) in self
-            .granules
-            .iter()
-            .zip(&mut self.holds)
-            .zip(keep)
-            .filter(|(_, keep)| !keep)
-        {
-            hold.release(pages, self.setup.cuda.as_ref());
+    fn release_where(&mut self, unwanted: impl Fn(usize, &Hold) -> bool) {
+        for (index, hold) in self.holds.iter_mut().enumerate() {
+            if unwanted(index, hold) {
+                hold.release(&self.granules[index], self.setup.cuda.as_ref());
+            }
         }
     }
 
@@ -265,6 +259,13 @@ impl Pins {
             return false;
         };
         let pages = self.granules[index].clone();
+        if self.setup.backing == Backing::File
+            && let Err(error) = pages::set_apart(&pages)
+        {
+            tracing::warn!("{}", Error::Unreadable(error));
+            self.pending.clear();
+            return false;
+        }
         let mut hold = Hold::default();
         if self.registers() {
             let outcome = self.register(&pages).map(|copy| hold.copy = copy);
@@ -359,51 +360,11 @@ impl Pins {
             note,
         }
     }
-
-    /// Copies each source in pieces: straight from registered memory, else through staging.
-    /// After an error nothing has been copied.
-    ///
-    /// # Panics
-    /// If the setup had no `uploads`, or there is no lease yet.
-    pub fn upload(&mut self, sources: &[&[u8]], sink: &mut dyn Sink) -> Result<(), Error> {
-        sources
-            .iter()
-            .try_for_each(|source| pages::read_in(source))
-            .map_err(Error::Unreadable)?;
-        let (staging, _) = self
-            .staging
-            .as_mut()
-            .expect("a model that uploads has staging");
-        for (number, source) in sources.iter().enumerate() {
-            let mut offset = 0;
-            while offset < source.len() {
-                let at = source.as_ptr() as usize + offset;
-                let mut end = at + PIECE.min(source.len() - offset);
-                let first_registered = granules::overlapping(&self.granules, &(at..end))
-                    .find(|&index| self.holds[index].registered)
-                    .map(|index| &self.granules[index]);
-                let direct = first_registered.is_some_and(|pages| pages.start <= at);
-                if let Some(pages) = first_registered {
-                    end = end.min(if direct { pages.end } else { pages.start });
-                }
-                let piece = &source[offset..][..end - at];
-                let piece = if direct {
-                    piece
-                } else {
-                    staging.stage(piece, || sink.drain())
-                };
-                sink.put(number, offset, piece);
-                offset += piece.len();
-            }
-        }
-        sink.drain();
-        Ok(())
-    }
 }
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.release_all_but(&[]);
+        self.release_where(|_, _| true);
         self.release_staging();
     }
 }
