@@ -82,6 +82,10 @@ pub(crate) struct Station {
     outbox: Vec<Vec<u8>>,
     inbox: Vec<u8>,
     queue: Rc<Backend>,
+    /// Vulkan may put a copy on a queue of its own, which does not wait for earlier graphs.
+    copies_overtake: bool,
+    /// A graph was queued since the last wait.
+    computing: bool,
 }
 
 fn indices(values: impl Iterator<Item = usize>) -> Vec<u8> {
@@ -115,6 +119,8 @@ impl Station {
             outbox: Vec::new(),
             inbox: Vec::new(),
             queue,
+            copies_overtake: device.backend_name() == "Vulkan",
+            computing: false,
         })
     }
 
@@ -135,6 +141,7 @@ impl Station {
 
     pub(crate) fn wait(&mut self) {
         self.queue.synchronize();
+        self.computing = false;
         self.outbox.clear();
         self.traffic.waits += 1;
     }
@@ -157,6 +164,10 @@ impl Station {
     }
 
     fn send(&mut self, tensor: Tensor, offset: usize, bytes: Vec<u8>) {
+        // That graph still reads the scratch memory, and may write these very rows.
+        if self.copies_overtake && self.computing {
+            self.wait();
+        }
         // SAFETY: the tensor lies on this device, and the outbox keeps the bytes until the next wait.
         unsafe {
             sys::ggml_backend_tensor_set_async(
@@ -173,6 +184,7 @@ impl Station {
 
     /// Queues a graph whose tensors all lie on this device.
     pub(crate) fn compute(&mut self, graph: *mut sys::ggml_cgraph) -> Result<()> {
+        self.computing = true;
         // SAFETY: the graph is live, and no back end reads its description after this call.
         match unsafe { sys::ggml_backend_graph_compute_async(self.queue.raw(), graph) } {
             sys::GGML_STATUS_SUCCESS => Ok(()),
