@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use berth_engine::load::Running;
-use berth_experts::{Cache, Heat, Pool};
+use berth_experts::{Cache, Heat, HostKernels, Pool};
 use berth_ggml::{Batch, LoadMode, Template, Token};
 use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
@@ -13,7 +13,7 @@ use crate::rig::{RUNNING, placement, with_executor};
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
 const USED: usize = 8;
-const ANSWER_TOKENS: usize = 96;
+const ANSWER_TOKENS: usize = 256;
 
 /// One step's regions: each layer, with its tokens' experts.
 type Step = Vec<(usize, Vec<usize>)>;
@@ -29,7 +29,7 @@ fn record() -> [Vec<Step>; 2] {
         &on_host,
         LoadMode::Map,
         Running {
-            threads: 2,
+            kernels: HostKernels::Berth,
             ..RUNNING
         },
         |placed, context, executor| {

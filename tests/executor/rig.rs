@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use berth_engine::load::{Placed, Running};
 use berth_engine::protocol::Tuning;
-use berth_experts::{Executor, Streaming, expert_layer};
+use berth_experts::{Executor, HostKernels, Streaming, expert_layer};
 use berth_ggml::{Batch, CacheType, Context, ContextOptions, LoadMode, Model, ModelOptions, Token};
 use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement};
 use berth_store::ModelFiles;
@@ -26,6 +26,7 @@ pub const SHAPE: ContextShape = ContextShape {
 /// As on a lent device, since attention divides its sums among threads.
 pub const RUNNING: Running = Running {
     threads: 1,
+    kernels: HostKernels::Ggml,
     tuning: Tuning {
         lease: 4 * MIB,
         register: true,

@@ -164,7 +164,8 @@ impl Reloader {
                 .map_err(|obstacle| obstacle.to_string())
         };
         let starts_alike = |now: &Setup| {
-            Subject::of(now) == Subject::of(&next.setup) && now.threads == next.setup.threads
+            Subject::of(now) == Subject::of(&next.setup)
+                && (now.threads, now.kernels) == (next.setup.threads, next.setup.kernels)
         };
         let Some(running) = running
             .as_ref()

@@ -201,6 +201,7 @@ impl Driver {
             path: launch.path,
             placement: launch.placement,
             threads: launch.threads.unwrap_or_else(cores),
+            kernels: launch.kernels,
             mmap: launch.mmap,
             heat_dir: self.core.config().state_dir.join("heat"),
             tuning: launch.tuning,

@@ -7,6 +7,7 @@
 use std::path::PathBuf;
 
 use berth_api::{PinnedBy, PullRequest};
+pub use berth_experts::HostKernels;
 use berth_plan::{PinDemand, Placement, Usage, Wishes};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,7 @@ pub struct Load {
     pub path: PathBuf,
     pub placement: Placement,
     pub threads: u32,
+    pub kernels: HostKernels,
     pub mmap: bool,
     /// The folder in which expert heat is kept.
     pub heat_dir: PathBuf,

@@ -4,6 +4,8 @@
 use std::time::Instant;
 
 use berth_ggml::{Device, sys};
+use berth_kernels::Kernels;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::bank::{self, Bank};
 use crate::cache::Cache;
@@ -26,6 +28,8 @@ pub(crate) struct Dispatcher {
     /// Each with its station. The hot ones come first, in the order of the cache's pools.
     pub banks: Vec<(usize, Bank)>,
     pub stream: Option<Stream>,
+    /// `None` where the host uses ggml's throughout.
+    pub kernels: Option<Kernels>,
     pub cache: Cache,
     /// The bank and slot of each expert that a cold device holds.
     pub cold: Vec<Option<(usize, usize)>>,
@@ -42,9 +46,9 @@ pub(crate) struct Dispatcher {
 /// Reused from region to region.
 #[derive(Default)]
 pub(crate) struct Buffers {
-    ids: Vec<u8>,
-    input: Vec<u8>,
-    results: Vec<u8>,
+    ids: Vec<i32>,
+    input: Vec<f32>,
+    results: Vec<f32>,
     programs: Vec<Program>,
 }
 
@@ -112,7 +116,24 @@ impl Dispatcher {
         }
         if home.is_none() && shares.host.len() == grid.cells() {
             let start = Instant::now();
-            self.host.compute(graph)?;
+            match self.kernels.as_mut().zip(region.recipe) {
+                // SAFETY: without a home both lie on the host, and the scheduler leaves them to us. They
+                // may overlap, so the input is let go before the output is taken.
+                Some((kernels, recipe)) => unsafe {
+                    kernels.take_input(&recipe.layer(), cast_slice(region.input.host_bytes()));
+                    let (rows, output) = (
+                        shares.host.iter().map(|pair| (pair.row, pair.slot)),
+                        region.output.host_bytes_mut(),
+                    );
+                    kernels.run(
+                        &recipe.layer(),
+                        rows,
+                        region.rows_per_input(),
+                        cast_slice_mut(output),
+                    );
+                },
+                None => self.host.compute(graph)?,
+            }
             self.record_host_time(region, grid, grid.cells(), start);
             return Ok(());
         }
@@ -135,7 +156,9 @@ impl Dispatcher {
         carried.sort_unstable();
         if !carried.is_empty() {
             self.fetch(region.input, home, &mut buffers.input);
-            buffers.results.resize(region.output.bytes(), 0);
+            buffers
+                .results
+                .resize(region.output.bytes() / size_of::<f32>(), 0.0);
         }
         let program = buffers
             .programs
@@ -149,8 +172,8 @@ impl Dispatcher {
             region,
             program,
             grid,
-            input: &buffers.input,
-            results: &mut buffers.results,
+            input: cast_slice(&buffers.input),
+            results: cast_slice_mut(&mut buffers.results),
         };
 
         // A job in place writes every row, so only one may, and it must come first.
@@ -171,16 +194,7 @@ impl Dispatcher {
         self.stream(&mut work, &shares.streamed, home)?;
         if !shares.host.is_empty() {
             let start = Instant::now();
-            // Stand-ins would cost the host as much as real experts, and one token needs none.
-            let slots = Some(self.weights.experts).filter(|_| grid.tokens == 1);
-            start_carried(
-                &mut self.host,
-                &mut work,
-                &self.weights.layers[region.layer].tensors,
-                slots,
-                &mut shares.host,
-            )?;
-            self.host.collect(&mut work);
+            self.compute_on_host(&mut work, &mut shares.host)?;
             self.record_host_time(region, grid, shares.host.len(), start);
         }
         self.stations
@@ -194,18 +208,37 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn fetch(&mut self, tensor: Tensor, home: Option<usize>, to: &mut Vec<u8>) {
+    /// `pairs` are in the order of their rows.
+    fn compute_on_host(&mut self, work: &mut Work, pairs: &mut [Pair]) -> Result<()> {
+        if let Some((kernels, recipe)) = self.kernels.as_mut().zip(work.region.recipe) {
+            let rows = pairs.iter().map(|pair| (pair.row, pair.slot));
+            kernels.take_input(&recipe.layer(), cast_slice(work.input));
+            kernels.run(
+                &recipe.layer(),
+                rows,
+                work.region.rows_per_input(),
+                cast_slice_mut(work.results),
+            );
+            return Ok(());
+        }
+        // Stand-ins would cost the host as much as real experts, and one token needs none.
+        let slots = Some(self.weights.experts).filter(|_| work.grid.tokens == 1);
+        let tensors = &self.weights.layers[work.region.layer].tensors;
+        start_carried(&mut self.host, work, tensors, slots, pairs)?;
+        self.host.collect(work);
+        Ok(())
+    }
+
+    fn fetch<T: Pod>(&mut self, tensor: Tensor, home: Option<usize>, to: &mut Vec<T>) {
+        to.resize(tensor.bytes() / size_of::<T>(), T::zeroed());
         match home {
-            Some(home) => self.stations[home].fetch(tensor, to),
-            None => {
-                to.resize(tensor.bytes(), 0);
-                tensor.read(to);
-            }
+            Some(home) => self.stations[home].fetch(tensor, cast_slice_mut(to)),
+            None => tensor.read(cast_slice_mut(to)),
         }
     }
 
     /// The ids, token after token. The engine's are a view with gaps between the tokens.
-    fn decode_ids(&self, region: &Region, grid: Grid, bytes: &[u8]) -> Result<Vec<usize>> {
+    fn decode_ids(&self, region: &Region, grid: Grid, ids: &[i32]) -> Result<Vec<usize>> {
         let (layer, experts) = (
             self.weights.layers[region.layer].number,
             self.weights.experts,
@@ -213,11 +246,7 @@ impl Dispatcher {
         let decode = |cell: usize| {
             let at =
                 cell / grid.used * region.ids.stride(1) + cell % grid.used * region.ids.stride(0);
-            let id = i32::from_ne_bytes(
-                *bytes[at..]
-                    .first_chunk()
-                    .expect("the view lies within its bytes"),
-            );
+            let id = ids[at / size_of::<i32>()];
             usize::try_from(id)
                 .ok()
                 .filter(|&id| id < experts)
@@ -261,6 +290,7 @@ impl Dispatcher {
                 }
                 .extend(pairs);
             }
+            shares.host.sort_unstable_by_key(|pair| pair.row);
         }
         shares
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use berth_ggml::{BufferType, sys};
 
+use crate::recipe::Recipe;
 use crate::tensor::Tensor;
 use crate::weights::{Weights, expert_layer};
 use crate::{Error, Result};
@@ -157,6 +158,8 @@ pub(crate) struct Region {
     /// `[width, used, tokens]`
     pub output: Tensor,
     pub program: Program,
+    /// Present if berth's own kernels can run the program.
+    pub recipe: Option<Recipe>,
 }
 
 /// A run of a graph's nodes: one layer's region, or what lies between two.
@@ -205,6 +208,11 @@ pub(crate) fn ends(nodes: &[Tensor]) -> Option<(Tensor, Tensor)> {
 }
 
 impl Region {
+    /// How many of the output's rows share one of the input's.
+    pub(crate) fn rows_per_input(&self) -> usize {
+        self.ids.size(0) / self.input.size(1)
+    }
+
     pub(crate) fn parse(nodes: &[Tensor], number: u32, weights: &Weights) -> Result<Self> {
         let unfamiliar = |what: &str| Error::Unfamiliar(format!("layer {number} {what}"));
         let layer = weights
@@ -249,6 +257,7 @@ impl Region {
             input,
             ids,
             output,
+            recipe: Recipe::of(&program, &weights.layers[layer].tensors),
             program,
         })
     }

@@ -49,11 +49,7 @@ pub(crate) struct Work<'r> {
 
 impl Work<'_> {
     fn input_row(&self, output_row: usize) -> usize {
-        if self.region.program.input_per_pair {
-            output_row
-        } else {
-            output_row / self.grid.used
-        }
+        output_row / self.region.rows_per_input()
     }
 
     fn result_bytes(&self) -> usize {
@@ -147,8 +143,7 @@ impl Station {
     }
 
     /// Waits for all queued work, and copies a tensor on this device to `to`.
-    pub(crate) fn fetch(&mut self, tensor: Tensor, to: &mut Vec<u8>) {
-        to.resize(tensor.bytes(), 0);
+    pub(crate) fn fetch(&mut self, tensor: Tensor, to: &mut [u8]) {
         // SAFETY: the tensor lies on this device, and `to` is not touched until after the wait.
         unsafe {
             sys::ggml_backend_tensor_get_async(
@@ -313,6 +308,7 @@ impl Station {
             return;
         };
         let (mut inbox, bytes) = (std::mem::take(&mut self.inbox), work.result_bytes());
+        inbox.resize(replay.output.bytes(), 0);
         self.fetch(replay.output, &mut inbox);
         for (row, result) in rows.into_iter().zip(inbox.chunks(bytes)) {
             if let Some(row) = row {

@@ -107,6 +107,20 @@ impl Tensor {
         )
     }
 
+    /// # Safety
+    /// It lies in host memory, which outlives the result and is not written meanwhile.
+    pub(crate) unsafe fn host_bytes<'m>(self) -> &'m [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.address() as *const u8, self.bytes()) }
+    }
+
+    /// # Safety
+    /// It lies in host memory, which outlives the result and is not otherwise used meanwhile.
+    pub(crate) unsafe fn host_bytes_mut<'m>(self) -> &'m mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.address() as *mut u8, self.bytes()) }
+    }
+
     /// Copies from its memory, on any device, and waits.
     pub(crate) fn read(self, to: &mut [u8]) {
         // SAFETY: the tensor has memory, and ggml checks the bounds.

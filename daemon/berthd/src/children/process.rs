@@ -45,6 +45,12 @@ impl Child {
             // A backtrace would bury the cause of an abort, and ggml starts a debugger for it.
             .env("GGML_NO_BACKTRACE", "1")
             .env("RUST_BACKTRACE", "0")
+            // OpenMP's default spins for milliseconds at each barrier, which makes a step dozens
+            // of times slower as soon as another program takes one of the cores.
+            .env(
+                "GOMP_SPINCOUNT",
+                std::env::var_os("GOMP_SPINCOUNT").unwrap_or("4000".into()),
+            )
             // Only a pull needs it, and gets it in its job.
             .env_remove("HF_TOKEN")
             .stdin(OwnedFd::from(theirs))

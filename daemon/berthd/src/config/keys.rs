@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use berth_engine::protocol::HostKernels;
 use berth_plan::{ContextWish, DeviceId, HOST, KvType, Policy, Strategy, Wishes};
 use serde::{Deserialize, Deserializer};
 
@@ -85,6 +86,7 @@ struct ModelKeys {
     kv: Option<KvType>,
     /// ggml's limit.
     threads: Option<Count<512>>,
+    kernels: Option<HostKernels>,
     mmap: Option<bool>,
     load: Option<LoadMode>,
     idle_unload: Option<Time>,
@@ -279,6 +281,7 @@ impl ModelKeys {
                     mmap: self.mmap.unwrap_or(default.mmap),
                 },
                 threads: self.threads.map(|count| count.0),
+                kernels: self.kernels.unwrap_or_default(),
                 policy_name: self.policy.clone(),
                 policy,
                 hardware: hardware.clone(),

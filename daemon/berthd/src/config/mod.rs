@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use berth_engine::protocol::HostKernels;
 use berth_plan::{ContextWish, DeviceId, Policy, Wishes};
 use serde::Deserialize;
 
@@ -71,6 +72,7 @@ pub struct Setup {
     pub wishes: Wishes,
     /// `None`: one for each core.
     pub threads: Option<u32>,
+    pub kernels: HostKernels,
     pub policy_name: Option<String>,
     /// Without its `pin`, which is in [`Pinning`].
     pub policy: Policy,

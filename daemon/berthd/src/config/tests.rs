@@ -50,6 +50,7 @@ context = "max"
 parallel = 2
 kv = "q8_0"
 threads = 8
+kernels = "ggml"
 mmap = false
 load = "at-start"
 idle_unload = "30m"
@@ -118,6 +119,7 @@ fn every_key_is_read() {
                 mmap: false,
             },
             threads: Some(8),
+            kernels: berth_engine::protocol::HostKernels::Ggml,
             policy_name: Some("split".into()),
             policy: Policy {
                 dense: Some(vec!["big".into(), "host".into()]),

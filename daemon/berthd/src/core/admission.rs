@@ -344,6 +344,7 @@ impl Core {
             path: model.surveyed.as_ref()?.first_shard.clone(),
             placement: planned.placement.clone(),
             threads: model.config.setup.threads,
+            kernels: model.config.setup.kernels,
             mmap: model.config.setup.wishes.mmap,
             tuning: pinning.tuning(lease),
         };

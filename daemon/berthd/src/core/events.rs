@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use berth_engine::protocol::{Stats, Tuning};
+use berth_engine::protocol::{HostKernels, Stats, Tuning};
 use berth_plan::{FoundDevice, Placement, Survey, Usage, Wishes};
 
 use crate::config::{Config, Setup};
@@ -161,6 +161,7 @@ pub struct Launch {
     pub path: PathBuf,
     pub placement: Placement,
     pub threads: Option<u32>,
+    pub kernels: HostKernels,
     pub mmap: bool,
     pub tuning: Tuning,
 }

@@ -14,7 +14,7 @@ use berth_plan::{ContextShape, DeviceAddress, KvType, Placement, Usage};
 use berth_store::ModelFiles;
 
 use crate::Error;
-use crate::protocol::Tuning;
+use crate::protocol::{HostKernels, Tuning};
 
 impl Tuning {
     pub(crate) fn pins(self) -> Lease {
@@ -42,6 +42,7 @@ pub struct Placed {
 #[derive(Clone, Copy, Debug)]
 pub struct Running<'p> {
     pub threads: u32,
+    pub kernels: HostKernels,
     pub tuning: Tuning,
     pub streaming: Streaming,
     /// Without one, heat is not kept.
@@ -178,6 +179,7 @@ impl Placed {
         let options = berth_experts::Options {
             sites,
             threads: running.threads,
+            kernels: running.kernels,
             host_scratch: self.placement.host_scratch,
             experts_used: crate::survey::most(&self.files, "expert_used_count"),
             backing: if self.mode == LoadMode::Map {

@@ -57,6 +57,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let context = placed.context(load.threads)?;
     let running = Running {
         threads: load.threads,
+        kernels: load.kernels,
         tuning: load.tuning,
         streaming: Streaming::Measured,
         heat_dir: Some(&load.heat_dir),

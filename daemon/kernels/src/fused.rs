@@ -1,0 +1,359 @@
+//! One layer's experts, in one parallel region with one barrier.
+
+use std::ops::Range;
+
+use crate::quantized::{self, BLOCK, Block, GROUP};
+use crate::team::{self, Tasks};
+use crate::{Format, Instructions, Layer, Projection};
+
+/// The tokens that share one unpacking of the weights. Their blocks and sums stay in the L1 cache.
+pub(crate) const TILE_TOKENS: usize = 32;
+/// Enough that threads finish together, and few enough that each reads long runs of memory.
+const TASKS_PER_THREAD: usize = 8;
+/// Fewer input values than this are quantised sooner than the team wakes.
+const WORTH_A_TEAM: usize = 1 << 15;
+
+/// Multiplies up to [`GROUP`] whole rows, of this many bytes each, by up to [`TILE_TOKENS`] rows of
+/// blocks, giving one list of products for each token.
+///
+/// # Safety
+/// The CPU has the instructions, and each token has the blocks that a row needs.
+pub(crate) type Multiply = unsafe fn(&[u8], usize, &[*const Block], &mut [[f32; GROUP]]);
+
+#[derive(Clone, Copy, Debug)]
+struct Pair {
+    expert: usize,
+    input: usize,
+    output: usize,
+}
+
+/// Memory that several threads write, each to parts of its own.
+#[derive(Clone, Copy)]
+struct Shared<T>(*mut T);
+
+// SAFETY: the tasks that use it never overlap, and a barrier separates writing from reading.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    fn at(&self, index: usize) -> *mut T {
+        self.0.wrapping_add(index)
+    }
+}
+
+/// Keeps its buffers from call to call, so that a step allocates nothing.
+#[derive(Debug)]
+pub struct Kernels {
+    instructions: Instructions,
+    threads: usize,
+    inputs: Vec<Block>,
+    /// What `inputs` holds: its format, columns and rows.
+    taken: Option<(Format, usize, usize)>,
+    hidden: Vec<Block>,
+    /// Sorted by expert.
+    pairs: Vec<Pair>,
+    /// Each expert's run of `pairs`.
+    experts: Vec<Range<usize>>,
+}
+
+fn blocks(columns: usize) -> usize {
+    columns.div_ceil(BLOCK)
+}
+
+fn grown(buffer: &mut Vec<Block>, blocks: usize) -> Shared<Block> {
+    if buffer.len() < blocks {
+        buffer.resize(blocks, Block::default());
+    }
+    Shared(buffer.as_mut_ptr())
+}
+
+impl Kernels {
+    pub fn new(instructions: Instructions, threads: usize) -> Self {
+        let threads = threads.max(1);
+        Self {
+            instructions,
+            threads,
+            inputs: Vec::new(),
+            taken: None,
+            hidden: Vec::new(),
+            pairs: Vec::new(),
+            experts: Vec::new(),
+        }
+    }
+
+    /// Takes in the rows for the next [`Self::run`], whose output may then overwrite them.
+    ///
+    /// # Panics
+    /// If the layer is not supported.
+    pub fn take_input(&mut self, layer: &Layer, input: &[f32]) {
+        assert!(layer.is_supported());
+        let (format, columns) = (layer.gate.format, layer.gate.columns);
+        let rows = input.len() / columns;
+        let (to, tasks) = (
+            grown(&mut self.inputs, rows * blocks(columns)),
+            Tasks::new(rows),
+        );
+        let work = || {
+            while let Some(row) = tasks.take() {
+                // SAFETY: `Instructions` vouches for the CPU, and this row's blocks are this task's.
+                unsafe {
+                    quantize_row(
+                        to.at(row * blocks(columns)),
+                        format,
+                        &input[row * columns..][..columns],
+                    )
+                };
+            }
+        };
+        if input.len() < WORTH_A_TEAM {
+            work()
+        } else {
+            team::run(self.threads, |_| work())
+        }
+        self.taken = Some((format, columns, rows));
+    }
+
+    /// Computes these rows of `output`, given in rising order, each with its expert. A row's input
+    /// is the one at its number divided by `rows_per_input`. Other rows are left as they are.
+    ///
+    /// # Panics
+    /// If the input was taken for another layout, or a row or an expert does not exist.
+    pub fn run(
+        &mut self,
+        layer: &Layer,
+        rows: impl Iterator<Item = (usize, usize)>,
+        rows_per_input: usize,
+        output: &mut [f32],
+    ) {
+        let (format, columns, inputs) = self.taken.expect("the input comes first");
+        assert!(
+            layer.is_supported() && (format, columns) == (layer.gate.format, layer.gate.columns)
+        );
+        self.pairs.clear();
+        self.pairs.extend(rows.map(|(row, expert)| Pair {
+            expert,
+            input: row / rows_per_input,
+            output: row,
+        }));
+        let Some(last) = self.pairs.last() else {
+            return;
+        };
+        assert!(last.input < inputs && last.output < output.len() / layer.down.rows);
+        assert!(self.pairs.is_sorted_by(|a, b| a.output < b.output));
+
+        self.pairs
+            .sort_unstable_by_key(|pair| (pair.expert, pair.output));
+        self.experts.clear();
+        for run in self.pairs.chunk_by(|a, b| a.expert == b.expert) {
+            let start = self.experts.last().map_or(0, |run| run.end);
+            self.experts.push(start..start + run.len());
+        }
+        // The busiest first, so that the last tasks are short.
+        self.experts
+            .sort_unstable_by_key(|run| (std::cmp::Reverse(run.len()), run.start));
+
+        let pass = Pass {
+            layer,
+            instructions: self.instructions,
+            pairs: &self.pairs,
+            inputs: Shared(self.inputs.as_mut_ptr()),
+            hidden: grown(
+                &mut self.hidden,
+                self.pairs.len() * blocks(layer.down.columns),
+            ),
+            output: Shared(output.as_mut_ptr()),
+        };
+        let [first, second] = [layer.down.columns, layer.down.rows]
+            .map(|rows| Phase::new(&self.experts, rows, self.threads));
+        team::run(self.threads, |member| {
+            while let Some((pairs, rows)) = first.take() {
+                // SAFETY: `Instructions` vouches for the CPU. The inputs exist, as checked above,
+                // and these rows of these pairs are this task's alone.
+                unsafe { pass.gate_and_up(pairs, rows) };
+            }
+            member.meet();
+            while let Some((pairs, rows)) = second.take() {
+                // SAFETY: as above. Output rows differ and exist, and `hidden` is whole.
+                unsafe { pass.down(pairs, rows) };
+            }
+        });
+    }
+}
+
+/// Cuts each expert's rows into tasks.
+struct Phase<'k> {
+    experts: &'k [Range<usize>],
+    rows: usize,
+    rows_per_task: usize,
+    tasks: Tasks,
+}
+
+impl<'k> Phase<'k> {
+    fn new(experts: &'k [Range<usize>], rows: usize, threads: usize) -> Self {
+        let cuts = (threads * TASKS_PER_THREAD).div_ceil(experts.len());
+        let rows_per_task = rows.div_ceil(cuts).next_multiple_of(GROUP);
+        Self {
+            experts,
+            rows,
+            rows_per_task,
+            tasks: Tasks::new(experts.len() * rows.div_ceil(rows_per_task)),
+        }
+    }
+
+    /// One expert's pairs, and some of its rows.
+    fn take(&self) -> Option<(Range<usize>, Range<usize>)> {
+        let (task, cuts) = (self.tasks.take()?, self.rows.div_ceil(self.rows_per_task));
+        let first = task % cuts * self.rows_per_task;
+        Some((
+            self.experts[task / cuts].clone(),
+            first..self.rows.min(first + self.rows_per_task),
+        ))
+    }
+}
+
+struct Pass<'k> {
+    layer: &'k Layer<'k>,
+    instructions: Instructions,
+    pairs: &'k [Pair],
+    inputs: Shared<Block>,
+    /// A row for each of `pairs`.
+    hidden: Shared<Block>,
+    output: Shared<f32>,
+}
+
+type Products = [[f32; GROUP]; TILE_TOKENS];
+
+/// Runs of pairs of nearly equal length, since a short one would pay as much for unpacking.
+fn tiles(pairs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let length = pairs.len().div_ceil(pairs.len().div_ceil(TILE_TOKENS));
+    pairs
+        .clone()
+        .step_by(length)
+        .map(move |start| start..pairs.end.min(start + length))
+}
+
+impl Pass<'_> {
+    /// The products of `rows`, at most a group of them, with one expert's tokens.
+    ///
+    /// # Safety
+    /// As for [`Multiply`].
+    #[inline(always)]
+    unsafe fn project(
+        &self,
+        matrix: &Projection,
+        expert: usize,
+        rows: Range<usize>,
+        tokens: &[*const Block],
+        products: &mut Products,
+    ) {
+        let (weights, products) = (
+            matrix.slice(expert, rows.start, rows.len()),
+            &mut products[..tokens.len()],
+        );
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.instructions.multiplier(matrix.format)(
+                weights,
+                matrix.row_bytes(),
+                tokens,
+                products,
+            )
+        };
+        for products in products {
+            matrix.finish(expert, rows.start, &mut products[..rows.len()]);
+        }
+    }
+
+    /// # Safety
+    /// The CPU has the instructions, and no other thread has these rows of these pairs.
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+    unsafe fn gate_and_up(&self, pairs: Range<usize>, rows: Range<usize>) {
+        let (
+            Layer {
+                gate,
+                up,
+                activation,
+                down,
+            },
+            expert,
+        ) = (self.layer, self.pairs[pairs.start].expert);
+        let (mut gates, mut ups) = ([[0.0; GROUP]; TILE_TOKENS], [[0.0; GROUP]; TILE_TOKENS]);
+        let mut tokens = [std::ptr::null(); TILE_TOKENS];
+        for tile in tiles(pairs) {
+            for (token, pair) in tokens.iter_mut().zip(&self.pairs[tile.clone()]) {
+                *token = self.inputs.at(pair.input * blocks(gate.columns));
+            }
+            for first in rows.clone().step_by(GROUP) {
+                // SAFETY: the caller's promise; `hidden` has a row of the right length for each pair.
+                unsafe {
+                    self.project(
+                        gate,
+                        expert,
+                        first..first + GROUP,
+                        &tokens[..tile.len()],
+                        &mut gates,
+                    );
+                    self.project(
+                        up,
+                        expert,
+                        first..first + GROUP,
+                        &tokens[..tile.len()],
+                        &mut ups,
+                    );
+                    for ((pair, gate), up) in tile.clone().zip(&mut gates).zip(&ups) {
+                        activation.apply(gate, up);
+                        let row = self.hidden.at(pair * blocks(down.columns));
+                        quantized::store_group(row, first / GROUP, down.format, gate);
+                        if first + GROUP == down.columns {
+                            quantized::pad(row, down.columns, down.format);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::gate_and_up`], which has finished for these pairs.
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+    unsafe fn down(&self, pairs: Range<usize>, rows: Range<usize>) {
+        let (down, expert) = (&self.layer.down, self.pairs[pairs.start].expert);
+        let (mut products, mut tokens) =
+            ([[0.0; GROUP]; TILE_TOKENS], [std::ptr::null(); TILE_TOKENS]);
+        for tile in tiles(pairs) {
+            for (token, pair) in tokens.iter_mut().zip(tile.clone()) {
+                *token = self.hidden.at(pair * blocks(down.columns));
+            }
+            for first in rows.clone().step_by(GROUP) {
+                let count = GROUP.min(rows.end - first);
+                // SAFETY: the caller's promise; each pair's row lies within the output.
+                unsafe {
+                    self.project(
+                        down,
+                        expert,
+                        first..first + count,
+                        &tokens[..tile.len()],
+                        &mut products,
+                    );
+                    for (pair, products) in self.pairs[tile.clone()].iter().zip(&products) {
+                        self.output
+                            .at(pair.output * down.rows + first)
+                            .copy_from_nonoverlapping(products.as_ptr(), count);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The CPU has the instructions, and `row` points to blocks for `values` that are ours alone.
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+unsafe fn quantize_row(row: *mut Block, format: Format, values: &[f32]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (index, group) in values.as_chunks().0.iter().enumerate() {
+            quantized::store_group(row, index, format, group);
+        }
+        quantized::pad(row, values.len(), format);
+    }
+}

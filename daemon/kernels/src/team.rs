@@ -1,0 +1,66 @@
+//! Runs work on the engine's own threads.
+//!
+//! ggml's CPU back end uses OpenMP. A parallel region started from the same thread gets the same
+//! team, so berth's kernels and the engine's never spin against each other.
+
+use std::ffi::{c_uint, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+#[link(name = "gomp")]
+unsafe extern "C" {
+    fn GOMP_parallel(
+        work: unsafe extern "C" fn(*mut c_void),
+        data: *mut c_void,
+        threads: c_uint,
+        flags: c_uint,
+    );
+    fn GOMP_barrier();
+}
+
+/// One of the threads of [`run`].
+pub(crate) struct Member(());
+
+/// Runs `work` on each of up to `threads` threads, this one included. A panic in it aborts.
+pub(crate) fn run<Work: Fn(&Member) + Sync>(threads: usize, work: Work) {
+    unsafe extern "C" fn enter<Work: Fn(&Member)>(work: *mut c_void) {
+        // SAFETY: this is the address of `work` below, which outlives the region.
+        unsafe { (*work.cast::<Work>())(&Member(())) }
+    }
+    // SAFETY: `work` may be shared between threads, and the call returns when all have finished.
+    unsafe {
+        GOMP_parallel(
+            enter::<Work>,
+            (&raw const work).cast_mut().cast(),
+            threads as c_uint,
+            0,
+        )
+    }
+}
+
+impl Member {
+    /// Waits for the whole team, and then sees all that it has written.
+    pub(crate) fn meet(&self) {
+        // SAFETY: a member exists only inside a parallel region.
+        unsafe { GOMP_barrier() }
+    }
+}
+
+/// Numbered tasks, each of which goes to the first thread that is free.
+#[repr(align(128))]
+pub(crate) struct Tasks {
+    next: AtomicUsize,
+    count: usize,
+}
+
+impl Tasks {
+    pub(crate) fn new(count: usize) -> Self {
+        Self {
+            next: AtomicUsize::new(0),
+            count,
+        }
+    }
+
+    pub(crate) fn take(&self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
+    }
+}
