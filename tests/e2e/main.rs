@@ -1,6 +1,7 @@
 //! End-to-end tests, as one binary with a module for each topic, because linking is slow.
 mod admission;
 mod api;
+mod cache;
 mod config;
 mod ctl;
 mod generated;
@@ -13,3 +14,4 @@ mod plan_rigs;
 mod pull;
 mod pulled;
 mod tiny;
+mod worker;

@@ -2,6 +2,7 @@
 
 mod churn;
 mod division;
+mod kernels;
 mod policies;
 mod rig;
 mod traffic;

@@ -191,3 +191,24 @@ pub fn assert_identical(got: &[u32], plain: &[u32], case: &dyn std::fmt::Debug) 
         panic!("logit {index} is {got} and the plain engine's is {plain}, under {case:#?}");
     }
 }
+
+/// The error of each token's logits, relative to their size, in rising order.
+pub fn errors(got: &[u32], reference: &[u32], vocabulary: usize) -> Vec<f32> {
+    let token = |(got, reference): (&[u32], &[u32])| {
+        let pairs = || {
+            got.iter()
+                .zip(reference)
+                .map(|(&a, &b)| (f32::from_bits(a), f32::from_bits(b)))
+        };
+        (pairs().map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+            / pairs().map(|(_, b)| b * b).sum::<f32>())
+        .sqrt()
+    };
+    let mut errors: Vec<f32> = got
+        .chunks(vocabulary)
+        .zip(reference.chunks(vocabulary))
+        .map(token)
+        .collect();
+    errors.sort_by(f32::total_cmp);
+    errors
+}

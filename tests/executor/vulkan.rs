@@ -4,28 +4,7 @@ use berth_ggml::LoadMode;
 use berth_plan::{DeviceAddress, DevicePlacement};
 use berth_test_models::{Family, Spec};
 
-use crate::rig::{Generated, RUNNING, Script, device_at, placement, with_executor};
-
-/// The error of each token's logits, relative to their size.
-fn errors(got: &[u32], reference: &[u32], vocabulary: usize) -> Vec<f32> {
-    let token = |(got, reference): (&[u32], &[u32])| {
-        let pairs = || {
-            got.iter()
-                .zip(reference)
-                .map(|(&a, &b)| (f32::from_bits(a), f32::from_bits(b)))
-        };
-        (pairs().map(|(a, b)| (a - b).powi(2)).sum::<f32>()
-            / pairs().map(|(_, b)| b * b).sum::<f32>())
-        .sqrt()
-    };
-    let mut errors: Vec<f32> = got
-        .chunks(vocabulary)
-        .zip(reference.chunks(vocabulary))
-        .map(token)
-        .collect();
-    errors.sort_by(f32::total_cmp);
-    errors
-}
+use crate::rig::{Generated, RUNNING, Script, device_at, errors, placement, with_executor};
 
 #[test]
 #[ignore = "needs the Vulkan plug-in and a Vulkan device"]
