@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use crate::process::Running;
 use crate::{binary, wait_for};
@@ -36,11 +36,16 @@ impl Lent {
             "--listen",
             &format!("127.0.0.1:{port}"),
         ]);
+        Self::start_with(command, port)
+    }
+
+    /// Starts any of ggml's RPC servers, which the command tells to listen on this loopback port.
+    pub fn start_with(mut command: Command, port: u16) -> Self {
         let mut process = Running(command.stdout(Stdio::null()).spawn().unwrap());
         // The server takes one client at a time, so look for its port without connecting.
         let listening = format!("0100007F:{port:04X} 00000000:0000 0A");
         wait_for("the lent device to listen", || {
-            assert_eq!(process.0.try_wait().unwrap(), None, "berthd lend ended");
+            assert_eq!(process.0.try_wait().unwrap(), None, "the lender ended");
             fs::read_to_string("/proc/net/tcp")
                 .unwrap()
                 .contains(&listening)

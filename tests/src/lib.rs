@@ -14,7 +14,10 @@ mod real;
 pub use daemon::{Daemon, Site};
 pub use http::{Events, Response, Socket};
 pub use lent::{Lent, free_port};
-pub use process::{Output, binary, can_lock, is_alive, run, signal, vm_lck, wait_for, wait_within};
+pub use process::{
+    Output, Running, binary, can_lock, is_alive, peak_memory, run, signal, vm_lck, wait_for,
+    wait_within,
+};
 pub use real::{GRANITE, SMOLLM2, real_model};
 
 pub const MIB: u64 = 1 << 20;

@@ -13,8 +13,11 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A command for `berthd` or `ctl`, free of the settings of whoever runs the tests.
 pub fn binary(name: &str) -> Command {
-    let test = env::current_exe().unwrap();
-    let path = test.ancestors().nth(2).unwrap().join(name);
+    // A test lies in `deps`, below the binaries, and the benchmark beside them.
+    let own = env::current_exe().unwrap();
+    let mut folders = own.ancestors().skip(1);
+    let folder = folders.find(|folder| !folder.ends_with("deps"));
+    let path = folder.unwrap().join(name);
     assert!(
         path.exists(),
         "{} is missing: build before testing",
@@ -64,7 +67,7 @@ pub fn run(command: &mut Command) -> Output {
 }
 
 /// A process that ends with the test that started it.
-pub(crate) struct Running(pub Child);
+pub struct Running(pub Child);
 
 impl Drop for Running {
     fn drop(&mut self) {
@@ -111,6 +114,12 @@ pub fn is_alive(pid: u32) -> bool {
 /// The bytes that the kernel holds locked for a process: none once it has ended.
 pub fn vm_lck(pid: u32) -> u64 {
     status_field(&pid.to_string(), "VmLck").map_or(0, |kib| kib.parse::<u64>().unwrap() << 10)
+}
+
+/// The most bytes that a running process has had in RAM, mapped files included.
+pub fn peak_memory(pid: u32) -> u64 {
+    let kib = status_field(&pid.to_string(), "VmHWM").expect("a running process");
+    kib.parse::<u64>().unwrap() << 10
 }
 
 /// Whether a process that the test starts may lock this many bytes.
