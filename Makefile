@@ -1,9 +1,13 @@
 # Every target builds in this one configuration: any other builds the engine again.
 CONFIGURATION := --locked --release --workspace --features berthd/dynamic-backends
 TARGET := $(or $(CARGO_TARGET_DIR),target)
+# Where llama.cpp's server is built, for the benchmarks.
+BERTH_PEER ?= $(TARGET)/peer
+PEER_SERVER := $(BERTH_PEER)/build/bin/llama-server
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: build tools try test test-granite lint cuda vulkan rocm
+.PHONY: bench gpu-bundle
 
 build: tools
 	@# The engine's build script fails on the dangling links that its last run left.
@@ -25,6 +29,19 @@ test: build
 # One at a time: each takes every core.
 test-granite: build
 	cargo test $(CONFIGURATION) --no-fail-fast --tests -- --ignored granite --test-threads 1 --nocapture
+
+# docs/performance.md lists what ARGS may hold.
+bench: build $(if $(filter --no-peer,$(ARGS)),,$(PEER_SERVER))
+	$(TARGET)/release/berth-bench host --peer $(PEER_SERVER) --folder $(TARGET)/bench $(ARGS)
+
+gpu-bundle: build $(BERTH_PEER)/source
+	@scripts/gpu-bundle $(TARGET) $(BERTH_PEER)/source
+
+$(BERTH_PEER)/source:
+	scripts/fetch-peer $(BERTH_PEER)
+
+$(PEER_SERVER): | tools $(BERTH_PEER)/source
+	scripts/build-peer $(BERTH_PEER)/source $(BERTH_PEER)/build
 
 lint: build
 	cargo fmt --all --check

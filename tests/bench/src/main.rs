@@ -1,0 +1,45 @@
+//! Measures berthd against llama.cpp's server. docs/performance.md describes the method.
+
+mod client;
+mod gpu;
+mod host;
+mod machine;
+mod model;
+mod server;
+mod table;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Measures the berthd that lies beside this program against llama.cpp's server, "the peer".
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Compares the two on this machine's processor
+    Host(host::Options),
+    /// One step of the check on a GPU
+    Gpu(gpu::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Host(options) => host::run(&options),
+        Command::Gpu(options) => gpu::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("berth-bench: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The harness panics when a server fails. That costs one case, and the others still run.
+fn attempt<T>(case: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(case))
+        .unwrap_or_else(|_| Err("the server failed, as printed above".into()))
+}
