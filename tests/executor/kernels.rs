@@ -12,12 +12,7 @@ use berth_tests::{GRANITE, real_model};
 
 use crate::rig::{
     Generated, RUNNING, SHAPE, Script, assert_identical, device, errors, lend, placement,
-    with_executor,
-};
-
-const OWN: Running = Running {
-    kernels: HostKernels::Berth,
-    ..RUNNING
+    with_kernels,
 };
 
 #[test]
@@ -50,11 +45,12 @@ fn every_family_and_type_agrees_with_the_plain_engine_within_rounding() {
         };
         for devices in [Vec::new(), cached(0), cached(model.places())] {
             let placement = placement(model.places(), devices);
-            let logits = with_executor(
+            let logits = with_kernels(
+                HostKernels::Berth,
                 &model.path,
                 &placement,
                 LoadMode::Map,
-                OWN,
+                RUNNING,
                 |_, context, _| script.run(context, || {}),
             );
             let worst = *errors(&logits, &plain, model.spec.vocabulary as usize)
@@ -79,11 +75,12 @@ fn a_type_without_a_kernel_runs_on_ggmls() {
         Script::varied(),
     );
     let placement = placement(model.places(), Vec::new());
-    let logits = with_executor(
+    let logits = with_kernels(
+        HostKernels::Berth,
         &model.path,
         &placement,
         LoadMode::Map,
-        OWN,
+        RUNNING,
         |_, context, _| script.run(context, || {}),
     );
     assert_identical(&logits, &script.run_plain(&model.path), &placement);
@@ -105,14 +102,14 @@ fn granite_logprobs(
         },
         ..placement(25, Vec::new())
     };
-    with_executor(
+    with_kernels(
+        kernels,
         path,
         &on_host,
         LoadMode::Map,
         Running {
-            kernels,
             threads: 2,
-            ..OWN
+            ..RUNNING
         },
         |placed, context, _| {
             let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());

@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use berth_engine::load::Running;
 use berth_experts::{Cache, Heat, HostKernels, Pool};
 use berth_ggml::{Batch, LoadMode, Template, Token};
 use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
 
-use crate::rig::{RUNNING, placement, with_executor};
+use crate::rig::{RUNNING, placement, with_kernels};
 
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
@@ -24,14 +23,12 @@ fn record() -> [Vec<Step>; 2] {
         real_model(GRANITE, "Q4_K_M"),
         placement(LAYERS as u32 + 1, Vec::new()),
     );
-    with_executor(
+    with_kernels(
+        HostKernels::Berth,
         &path,
         &on_host,
         LoadMode::Map,
-        Running {
-            kernels: HostKernels::Berth,
-            ..RUNNING
-        },
+        RUNNING,
         |placed, context, executor| {
             let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());
             executor.take_trace();

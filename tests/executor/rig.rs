@@ -26,7 +26,7 @@ pub const SHAPE: ContextShape = ContextShape {
 /// As on a lent device, since attention divides its sums among threads.
 pub const RUNNING: Running = Running {
     threads: 1,
-    kernels: HostKernels::Ggml,
+
     tuning: Tuning {
         lease: 4 * MIB,
         register: true,
@@ -170,6 +170,7 @@ impl Script {
     }
 }
 
+/// On ggml's kernels, which the plain engine has too.
 pub fn with_executor<T>(
     path: &Path,
     placement: &Placement,
@@ -177,7 +178,18 @@ pub fn with_executor<T>(
     running: Running,
     test: impl FnOnce(&Placed, &mut Context, &mut Executor) -> T,
 ) -> T {
-    let placed = Placed::load(path, placement, mode, false, &mut |_| {}).unwrap();
+    with_kernels(HostKernels::Ggml, path, placement, mode, running, test)
+}
+
+pub fn with_kernels<T>(
+    kernels: HostKernels,
+    path: &Path,
+    placement: &Placement,
+    mode: LoadMode,
+    running: Running,
+    test: impl FnOnce(&Placed, &mut Context, &mut Executor) -> T,
+) -> T {
+    let placed = Placed::load(path, placement, mode, kernels, &mut |_| {}).unwrap();
     let mut context = placed.context(running.threads).unwrap();
     let mut executor = placed.executor(&context, running, &mut |_| {}).unwrap();
     test(&placed, &mut context, &mut executor)

@@ -73,8 +73,7 @@ impl Dispatcher {
             used: region.ids.size(0),
             tokens: region.ids.size(1),
         };
-        let wanted = region.output.info().flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0;
-        if grid.cells() == 0 || !wanted {
+        if !region.output.is_wanted() {
             return Ok(());
         }
         let home = self
@@ -120,7 +119,7 @@ impl Dispatcher {
                 // SAFETY: without a home both lie on the host, and the scheduler leaves them to us. They
                 // may overlap, so the input is let go before the output is taken.
                 Some((kernels, recipe)) => unsafe {
-                    kernels.take_input(&recipe.layer(), cast_slice(region.input.host_bytes()));
+                    kernels.take_input(&recipe.layer().gate, cast_slice(region.input.host_bytes()));
                     let (rows, output) = (
                         shares.host.iter().map(|pair| (pair.row, pair.slot)),
                         region.output.host_bytes_mut(),
@@ -212,7 +211,7 @@ impl Dispatcher {
     fn compute_on_host(&mut self, work: &mut Work, pairs: &mut [Pair]) -> Result<()> {
         if let Some((kernels, recipe)) = self.kernels.as_mut().zip(work.region.recipe) {
             let rows = pairs.iter().map(|pair| (pair.row, pair.slot));
-            kernels.take_input(&recipe.layer(), cast_slice(work.input));
+            kernels.take_input(&recipe.layer().gate, cast_slice(work.input));
             kernels.run(
                 &recipe.layer(),
                 rows,

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use berth_ggml::{Backend, Device, Model};
-use berth_kernels::{Instructions, Kernels};
+use berth_kernels::Kernels;
 use berth_pin::{Backing, Lease, PinSetup, Pins, Registrar};
 
 use crate::adapter::{Adapters, Link};
@@ -22,7 +22,7 @@ use crate::mover::{Handle, Mover, Snapshot, Task};
 use crate::station::{Station, Traffic};
 use crate::stream::{Stream, Streaming};
 use crate::weights::Weights;
-use crate::{Error, HostKernels, Result};
+use crate::{Error, Result};
 
 /// How often the pins and the saved heat catch up while a model is busy.
 const FOLLOW_EVERY: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ pub struct Site {
 pub struct Options {
     pub sites: Vec<Site>,
     pub threads: u32,
-    pub kernels: HostKernels,
+
     pub host_scratch: u64,
     /// How many experts a token uses in each layer.
     pub experts_used: u32,
@@ -270,9 +270,8 @@ impl<'m> Executor<'m> {
             Rc::new(Backend::new(cpu, options.threads)?),
             options.host_scratch,
         )?;
-        let instructions = Instructions::available().into_iter().next();
-        let kernels = instructions
-            .filter(|_| options.kernels == HostKernels::Berth)
+        let kernels = link
+            .instructions
             .map(|set| Kernels::new(set, options.threads as usize));
         let allocate = |bank: &Blueprint| {
             Ok((

@@ -8,6 +8,7 @@
 mod adapter;
 mod bank;
 mod cache;
+mod dense;
 mod dispatch;
 mod executor;
 mod heat;

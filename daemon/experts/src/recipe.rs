@@ -1,12 +1,12 @@
 //! Recognises the programs that berth's own host kernels can run. Any other is replayed on ggml's.
 
 use berth_ggml::sys;
-use berth_kernels::{Activation, Format, Layer, Projection};
+use berth_kernels::{Activation, Format, Instructions, Layer, Projection};
 
 use crate::region::{Action, Operand, Program};
 use crate::tensor::Tensor;
 
-/// Whose kernels compute the experts that lie on the host.
+/// Whose kernels multiply by the weights that lie on the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum HostKernels {
@@ -15,6 +15,16 @@ pub enum HostKernels {
     Berth,
     /// ggml's, which give the plain engine's logits bit for bit.
     Ggml,
+}
+
+impl HostKernels {
+    /// `None` where ggml's are used throughout.
+    pub(crate) fn instructions(self) -> Option<Instructions> {
+        Instructions::available()
+            .into_iter()
+            .next()
+            .filter(|_| self == Self::Berth)
+    }
 }
 
 /// The tensors behind one projection.
@@ -35,8 +45,8 @@ pub(crate) struct Recipe {
     down: Ingredients,
 }
 
-pub(crate) fn format(tensor: Tensor) -> Option<Format> {
-    match tensor.info().type_ {
+pub(crate) fn format(kind: sys::ggml_type) -> Option<Format> {
+    match kind {
         sys::GGML_TYPE_Q4_K => Some(Format::Q4K),
         sys::GGML_TYPE_Q5_K => Some(Format::Q5K),
         sys::GGML_TYPE_Q6_K => Some(Format::Q6K),
@@ -95,7 +105,7 @@ impl Reader<'_> {
         };
         let matrix = self.parts[part];
         let ingredients = Ingredients {
-            format: format(matrix)?,
+            format: format(matrix.kind())?,
             matrix,
             first_row,
             biases,

@@ -35,6 +35,16 @@ impl Tensor {
         unsafe { (*self.raw()).op }
     }
 
+    pub(crate) fn kind(self) -> sys::ggml_type {
+        // SAFETY: the tensor is live.
+        unsafe { (*self.raw()).type_ }
+    }
+
+    /// Whether this node of a graph has values, and is on the branch that the step takes.
+    pub(crate) fn is_wanted(self) -> bool {
+        self.bytes() > 0 && self.info().flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0
+    }
+
     pub(crate) fn source(self, index: usize) -> Option<Self> {
         // SAFETY: the tensor is live, and its sources live at least as long.
         unsafe { Self::from_raw((*self.raw()).src[index]) }

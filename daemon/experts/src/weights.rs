@@ -146,7 +146,7 @@ impl Weights {
         let shape = [0, 1, 2].map(|dimension| tensor.size(dimension));
         Ok(Part {
             role: role.to_owned(),
-            kind: tensor.info().type_,
+            kind: tensor.kind(),
             shape,
             axis,
             bytes: tensor.stride(axis),

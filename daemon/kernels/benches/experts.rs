@@ -75,7 +75,7 @@ fn time(
         .collect();
     let start = Instant::now();
     for experts in &choices {
-        kernels.take_input(layer, &input);
+        kernels.take_input(&layer.gate, &input);
         kernels.run(
             layer,
             experts.iter().copied().enumerate(),

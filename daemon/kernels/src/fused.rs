@@ -80,13 +80,14 @@ impl Kernels {
         }
     }
 
-    /// Takes in the rows for the next [`Self::run`], whose output may then overwrite them.
+    /// Takes in the rows that `matrix`, or a layer with it as its gate, is applied to next. The
+    /// output may then overwrite them.
     ///
     /// # Panics
-    /// If the layer is not supported.
-    pub fn take_input(&mut self, layer: &Layer, input: &[f32]) {
-        assert!(layer.is_supported());
-        let (format, columns) = (layer.gate.format, layer.gate.columns);
+    /// If the matrix is not supported.
+    pub fn take_input(&mut self, matrix: &Projection, input: &[f32]) {
+        assert!(matrix.is_supported());
+        let (format, columns) = (matrix.format, matrix.columns);
         let rows = input.len() / columns;
         let (to, tasks) = (
             grown(&mut self.inputs, rows * blocks(columns)),
@@ -112,6 +113,48 @@ impl Kernels {
         self.taken = Some((format, columns, rows));
     }
 
+    /// How many rows were taken in, which must have been for this layout.
+    fn inputs_for(&self, matrix: &Projection) -> usize {
+        let (format, columns, rows) = self.taken.expect("the input comes first");
+        assert_eq!((format, columns), (matrix.format, matrix.columns));
+        rows
+    }
+
+    /// Multiplies every input row by one plain matrix.
+    ///
+    /// # Panics
+    /// If the input was taken for another layout, or `output` has another size.
+    pub fn multiply(&mut self, matrix: &Projection, output: &mut [f32]) {
+        let tokens = self.inputs_for(matrix);
+        assert_eq!(output.len(), tokens * matrix.rows);
+        if output.is_empty() {
+            return;
+        }
+        self.pairs.clear();
+        self.pairs.extend((0..tokens).map(|row| Pair {
+            expert: 0,
+            input: row,
+            output: row,
+        }));
+        let inputs = Shared(self.inputs.as_mut_ptr());
+        let pass = Pass {
+            instructions: self.instructions,
+            pairs: &self.pairs,
+            inputs,
+            hidden: inputs,
+            output: Shared(output.as_mut_ptr()),
+        };
+        let all = 0..tokens;
+        let phase = Phase::new(std::slice::from_ref(&all), matrix.rows, self.threads);
+        team::run(self.threads, |_| {
+            while let Some((pairs, rows)) = phase.take() {
+                // SAFETY: `Instructions` vouches for the CPU. Each pair has an input row and an
+                // output row of its own, and these columns of it are this task's alone.
+                unsafe { pass.down(matrix, pairs, rows) };
+            }
+        });
+    }
+
     /// Computes these rows of `output`, given in rising order, each with its expert. A row's input
     /// is the one at its number divided by `rows_per_input`. Other rows are left as they are.
     ///
@@ -124,10 +167,8 @@ impl Kernels {
         rows_per_input: usize,
         output: &mut [f32],
     ) {
-        let (format, columns, inputs) = self.taken.expect("the input comes first");
-        assert!(
-            layer.is_supported() && (format, columns) == (layer.gate.format, layer.gate.columns)
-        );
+        let inputs = self.inputs_for(&layer.gate);
+        assert!(layer.is_supported());
         self.pairs.clear();
         self.pairs.extend(rows.map(|(row, expert)| Pair {
             expert,
@@ -152,7 +193,6 @@ impl Kernels {
             .sort_unstable_by_key(|run| (std::cmp::Reverse(run.len()), run.start));
 
         let pass = Pass {
-            layer,
             instructions: self.instructions,
             pairs: &self.pairs,
             inputs: Shared(self.inputs.as_mut_ptr()),
@@ -168,12 +208,12 @@ impl Kernels {
             while let Some((pairs, rows)) = first.take() {
                 // SAFETY: `Instructions` vouches for the CPU. The inputs exist, as checked above,
                 // and these rows of these pairs are this task's alone.
-                unsafe { pass.gate_and_up(pairs, rows) };
+                unsafe { pass.gate_and_up(layer, pairs, rows) };
             }
             member.meet();
             while let Some((pairs, rows)) = second.take() {
                 // SAFETY: as above. Output rows differ and exist, and `hidden` is whole.
-                unsafe { pass.down(pairs, rows) };
+                unsafe { pass.down(&layer.down, pairs, rows) };
             }
         });
     }
@@ -211,7 +251,6 @@ impl<'k> Phase<'k> {
 }
 
 struct Pass<'k> {
-    layer: &'k Layer<'k>,
     instructions: Instructions,
     pairs: &'k [Pair],
     inputs: Shared<Block>,
@@ -266,7 +305,7 @@ impl Pass<'_> {
     /// # Safety
     /// The CPU has the instructions, and no other thread has these rows of these pairs.
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn gate_and_up(&self, pairs: Range<usize>, rows: Range<usize>) {
+    unsafe fn gate_and_up(&self, layer: &Layer, pairs: Range<usize>, rows: Range<usize>) {
         let (
             Layer {
                 gate,
@@ -275,7 +314,7 @@ impl Pass<'_> {
                 down,
             },
             expert,
-        ) = (self.layer, self.pairs[pairs.start].expert);
+        ) = (layer, self.pairs[pairs.start].expert);
         let (mut gates, mut ups) = ([[0.0; GROUP]; TILE_TOKENS], [[0.0; GROUP]; TILE_TOKENS]);
         let mut tokens = [std::ptr::null(); TILE_TOKENS];
         for tile in tiles(pairs) {
@@ -315,8 +354,8 @@ impl Pass<'_> {
     /// # Safety
     /// As for [`Self::gate_and_up`], which has finished for these pairs.
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn down(&self, pairs: Range<usize>, rows: Range<usize>) {
-        let (down, expert) = (&self.layer.down, self.pairs[pairs.start].expert);
+    unsafe fn down(&self, down: &Projection, pairs: Range<usize>, rows: Range<usize>) {
+        let expert = self.pairs[pairs.start].expert;
         let (mut products, mut tokens) =
             ([[0.0; GROUP]; TILE_TOKENS], [std::ptr::null(); TILE_TOKENS]);
         for tile in tiles(pairs) {

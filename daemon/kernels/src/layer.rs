@@ -1,7 +1,6 @@
 //! What the kernels are told about a layer's experts.
 
 use crate::Activation;
-use crate::quantized::GROUP;
 
 /// The weight types that have a kernel, under ggml's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +49,11 @@ pub struct Projection<'w> {
 }
 
 impl Projection<'_> {
+    /// Whether its rows are whole blocks.
+    pub fn is_supported(&self) -> bool {
+        self.columns > 0 && self.columns.is_multiple_of(self.format.block().0)
+    }
+
     pub(crate) fn row_bytes(&self) -> usize {
         self.format.row_bytes(self.columns)
     }
@@ -90,16 +94,11 @@ impl Layer<'_> {
     /// Whether the kernels can run it. Gate and up share one quantised input, whose order
     /// depends on the format.
     pub fn is_supported(&self) -> bool {
-        let whole_blocks = |matrix: &Projection| {
-            matrix.columns > 0
-                && matrix
-                    .columns
-                    .is_multiple_of(matrix.format.block().0.max(GROUP))
-        };
         let has_hidden_rows =
             |matrix: &Projection| matrix.first_row + self.down.columns <= matrix.rows;
         (self.gate.format, self.gate.columns) == (self.up.format, self.up.columns)
-            && [&self.gate, &self.down].into_iter().all(whole_blocks)
+            && self.gate.is_supported()
+            && self.down.is_supported()
             && [&self.gate, &self.up].into_iter().all(has_hidden_rows)
             && self.down.first_row == 0
     }

@@ -42,7 +42,7 @@ pub struct Placed {
 #[derive(Clone, Copy, Debug)]
 pub struct Running<'p> {
     pub threads: u32,
-    pub kernels: HostKernels,
+
     pub tuning: Tuning,
     pub streaming: Streaming,
     /// Without one, heat is not kept.
@@ -63,19 +63,23 @@ pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device
 
 /// What the placement would take, on the real devices.
 pub fn check(path: &Path, placement: &Placement) -> Result<Usage, Error> {
-    let placed = Placed::load(path, placement, LoadMode::DryRun, false, &mut |_| {})?;
+    let placed = Placed::load(
+        path,
+        placement,
+        LoadMode::DryRun,
+        HostKernels::Ggml,
+        &mut |_| {},
+    )?;
     let held = berth_experts::dry_run(&placed.adapters, &placed.model, &placed.sites())?;
     Ok(placed.usage(&placed.context(1)?, &held))
 }
 
 impl Placed {
-    /// `repack` lets the CPU keep the dense layers in a layout of its own, which is faster and
-    /// rounds differently.
     pub fn load(
         path: &Path,
         placement: &Placement,
         mode: LoadMode,
-        repack: bool,
+        kernels: HostKernels,
         progress: &mut dyn FnMut(f32),
     ) -> Result<Self, Error> {
         let files = ModelFiles::open(path)?;
@@ -85,7 +89,6 @@ impl Placed {
 
         let mut options = ModelOptions {
             mode,
-            repack,
             ..ModelOptions::default()
         };
         let mut executor_layers: BTreeSet<u32> = files
@@ -122,7 +125,18 @@ impl Placed {
                 .map(|share| share.dense_layers)
                 .sum::<u32>();
         let real_devices = options.devices.len();
-        let adapters = Adapters::install(&mut options, &Vec::from_iter(executor_layers), layers);
+        let matrices = files
+            .tensors()
+            .iter()
+            .filter(|tensor| tensor.dims.len() > 1 && expert_layer(&tensor.name).is_none());
+        let dense_types: Vec<u32> = matrices.map(|tensor| tensor.kind as u32).collect();
+        let adapters = Adapters::install(
+            &mut options,
+            &Vec::from_iter(executor_layers),
+            layers,
+            kernels,
+            &dense_types,
+        );
         let model = Model::load(files.path(), &options, progress)?;
         Ok(Self {
             model,
@@ -179,7 +193,7 @@ impl Placed {
         let options = berth_experts::Options {
             sites,
             threads: running.threads,
-            kernels: running.kernels,
+
             host_scratch: self.placement.host_scratch,
             experts_used: crate::survey::most(&self.files, "expert_used_count"),
             backing: if self.mode == LoadMode::Map {

@@ -51,13 +51,17 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     } else {
         LoadMode::Copy
     };
-    let placed = Placed::load(&load.path, &load.placement, mode, true, &mut |share| {
-        progress(share * ENGINE_SHARE)
-    })?;
+    let placed = Placed::load(
+        &load.path,
+        &load.placement,
+        mode,
+        load.kernels,
+        &mut |share| progress(share * ENGINE_SHARE),
+    )?;
     let context = placed.context(load.threads)?;
     let running = Running {
         threads: load.threads,
-        kernels: load.kernels,
+
         tuning: load.tuning,
         streaming: Streaming::Measured,
         heat_dir: Some(&load.heat_dir),

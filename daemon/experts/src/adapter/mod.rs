@@ -14,8 +14,11 @@ use std::ptr::null_mut;
 use std::rc::{Rc, Weak};
 
 use berth_ggml::{Backend, BufferType, Device, ModelOptions, sys};
+use berth_kernels::Instructions;
 
+use crate::dense::Product;
 use crate::dispatch::Dispatcher;
+use crate::recipe::{self, HostKernels};
 use crate::region::{self, Region};
 use crate::tensor::{self, Tensor};
 use crate::weights::expert_pattern;
@@ -26,6 +29,10 @@ pub struct Adapters(pub(crate) Rc<Link>);
 
 pub(crate) struct Link {
     pub weights_type: BufferType,
+    /// `None` where the host uses ggml's kernels throughout.
+    pub instructions: Option<Instructions>,
+    /// Whether the accelerator takes dense products too.
+    runs_dense: bool,
     /// For each layer, the device that runs its dense part; `None` is the host.
     homes: Vec<Option<Device>>,
     /// A proxy and the executor share one queue on a device, so that their work stays in order.
@@ -41,14 +48,34 @@ struct Parsed {
     /// A view of the engine's graph, with an id of its own so that a GPU can replay it.
     graph: sys::ggml_cgraph,
     region: Option<Region>,
+    /// For the accelerator, what lies between regions.
+    products: Vec<Product>,
 }
 
 const MOST_PARSED_GRAPHS: usize = 1024;
 
 impl Adapters {
     /// Changes `options` so that the experts of `layers` go to the executor. `total_layers` counts
-    /// the output, as the options' devices do.
-    pub fn install(options: &mut ModelOptions, layers: &[u32], total_layers: u32) -> Self {
+    /// the output, as the options' devices do. `dense_types` are ggml's numbers for the types of
+    /// the model's other matrices.
+    pub fn install(
+        options: &mut ModelOptions,
+        layers: &[u32],
+        total_layers: u32,
+        kernels: HostKernels,
+        dense_types: &[u32],
+    ) -> Self {
+        // A local GPU takes over the host's dense products in a prefill, but only from ggml's CPU.
+        let offloads = options
+            .devices
+            .iter()
+            .any(|(device, _)| device.backend_name() != "RPC");
+        let instructions = kernels.instructions();
+        let runs_dense = instructions.is_some() && !offloads;
+        let covered = |&kind: &u32| kind == sys::GGML_TYPE_F32 || recipe::format(kind).is_some();
+        options.repack =
+            kernels == HostKernels::Berth && !(runs_dense && dense_types.iter().all(covered));
+
         let on_devices = options
             .devices
             .iter()
@@ -58,6 +85,8 @@ impl Adapters {
         homes.extend(on_devices);
         let link = Rc::new(Link {
             weights_type: host::weights_type(),
+            instructions,
+            runs_dense,
             homes,
             queues: RefCell::default(),
             dispatcher: RefCell::default(),
@@ -72,7 +101,7 @@ impl Adapters {
         {
             *device = proxy::device(*device, &link);
         }
-        if is_home(None) {
+        if is_home(None) || (runs_dense && link.homes.contains(&None)) {
             options.devices.push((host::accelerator(&link), 0));
         }
         if !layers.is_empty() {
@@ -131,7 +160,17 @@ impl Link {
                         return Ok(status);
                     }
                 }
-                (None, None) => unreachable!("the accelerator claims only regions"),
+                (None, None) => {
+                    let kernels = dispatcher
+                        .kernels
+                        .as_mut()
+                        .expect("products are claimed only for berth's kernels");
+                    // SAFETY: the caller's promise.
+                    piece
+                        .products
+                        .iter()
+                        .for_each(|product| unsafe { product.run(kernels) });
+                }
             }
         }
         Ok(sys::GGML_STATUS_SUCCESS)
@@ -162,12 +201,14 @@ impl Link {
                     ..view
                 }
             };
+            let nodes = &nodes[piece.nodes];
             let region = piece
                 .layer
-                .map(|layer| Region::parse(&nodes[piece.nodes], layer, &dispatcher.weights));
+                .map(|layer| Region::parse(nodes, layer, &dispatcher.weights));
             Ok(Parsed {
                 graph,
                 region: region.transpose()?,
+                products: nodes.iter().copied().filter_map(Product::of).collect(),
             })
         };
         let parsed: Rc<[Parsed]> = region::pieces(&nodes, self.weights_type)
@@ -207,15 +248,19 @@ impl Adapter {
             .expect("the adapters outlive the model's contexts")
     }
 
-    /// Whether this adapter runs the operation, if it is part of any region.
+    /// Whether this adapter runs the operation; `None` if it is none of the executor's.
     ///
     /// # Safety
     /// `operation` is live.
     unsafe fn claims(&self, operation: *const sys::ggml_tensor) -> Option<bool> {
         let link = self.link();
         // SAFETY: the caller's promise.
-        let layer = region::claim(unsafe { Tensor::from_raw(operation) }?, link.weights_type)?;
-        Some(link.home(layer) == self.wrapped)
+        let operation = unsafe { Tensor::from_raw(operation) }?;
+        match region::claim(operation, link.weights_type) {
+            Some(layer) => Some(link.home(layer) == self.wrapped),
+            None => (link.runs_dense && self.wrapped.is_none() && Product::of(operation).is_some())
+                .then_some(true),
+        }
     }
 
     /// # Safety

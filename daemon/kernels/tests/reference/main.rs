@@ -155,7 +155,7 @@ impl Case {
             down: self.down.projection(0),
         };
         let mut output = vec![UNTOUCHED; self.input.len() / gate.columns * USED * self.down.rows];
-        kernels.take_input(&layer, &self.input);
+        kernels.take_input(&gate, &self.input);
         kernels.run(&layer, rows.iter().copied(), USED, &mut output);
         output
     }
@@ -286,6 +286,32 @@ fn a_pair_gives_the_same_bits_alone_in_a_batch_and_on_any_threads() {
                     "{format:?}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn a_plain_matrix_agrees_with_float64() {
+    let (mut sets, random) = (every_set(2), &mut SmallRng::seed_from_u64(1));
+    for (format, tokens) in Format::ALL.into_iter().zip([1, 35, 2, 67, 1]) {
+        let columns = 9 * format.block().0;
+        let (matrix, input) = (
+            Matrix::new(format, columns, 77, false, random),
+            floats(tokens * columns, -2.0..2.0, random),
+        );
+        let rounded = to_8_bits(&input.iter().map(|&value| value.into()).collect::<Vec<_>>());
+        // Already on the 8-bit steps, so that no value can be tipped to the other side of one.
+        let input: Vec<f32> = rounded.iter().map(|&value| value as f32).collect();
+        let reference: Vec<f64> = rounded
+            .chunks(columns)
+            .flat_map(|row| matrix.times(0, row))
+            .collect();
+        for (name, kernels) in &mut sets {
+            let mut output = vec![UNTOUCHED; tokens * 77];
+            kernels.take_input(&matrix.projection(0), &input);
+            kernels.multiply(&matrix.projection(0), &mut output);
+            let error = relative_error(&output, &reference);
+            assert!(error < 1e-5, "{name} {format:?}: {error}");
         }
     }
 }
