@@ -80,8 +80,8 @@ pub(crate) struct Station {
     queue: Rc<Backend>,
     /// Vulkan may put a copy on a queue of its own, which does not wait for earlier graphs.
     copies_overtake: bool,
-    /// A graph was queued since the last wait.
-    computing: bool,
+    /// Graphs queued since the last wait. Vulkan looks at their tensors until then.
+    queued: Vec<Rc<Replay>>,
 }
 
 fn indices(values: impl Iterator<Item = usize>) -> Vec<u8> {
@@ -116,7 +116,7 @@ impl Station {
             inbox: Vec::new(),
             queue,
             copies_overtake: device.backend_name() == "Vulkan",
-            computing: false,
+            queued: Vec::new(),
         })
     }
 
@@ -137,7 +137,7 @@ impl Station {
 
     pub(crate) fn wait(&mut self) {
         self.queue.synchronize();
-        self.computing = false;
+        self.queued.clear();
         self.outbox.clear();
         self.traffic.waits += 1;
     }
@@ -159,8 +159,8 @@ impl Station {
     }
 
     fn send(&mut self, tensor: Tensor, offset: usize, bytes: Vec<u8>) {
-        // That graph still reads the scratch memory, and may write these very rows.
-        if self.copies_overtake && self.computing {
+        // A queued graph still reads the scratch memory, and may write these very rows.
+        if self.copies_overtake && !self.queued.is_empty() {
             self.wait();
         }
         // SAFETY: the tensor lies on this device, and the outbox keeps the bytes until the next wait.
@@ -179,12 +179,17 @@ impl Station {
 
     /// Queues a graph whose tensors all lie on this device.
     pub(crate) fn compute(&mut self, graph: *mut sys::ggml_cgraph) -> Result<()> {
-        self.computing = true;
-        // SAFETY: the graph is live, and no back end reads its description after this call.
+        // SAFETY: the graph is the engine's, or is kept until the next wait.
         match unsafe { sys::ggml_backend_graph_compute_async(self.queue.raw(), graph) } {
             sys::GGML_STATUS_SUCCESS => Ok(()),
             _ => Err(Error::DeviceFailed(self.name.clone())),
         }
+    }
+
+    fn enqueue(&mut self, replay: Rc<Replay>) -> Result<()> {
+        let graph = replay.graph();
+        self.queued.push(replay);
+        self.compute(graph)
     }
 
     fn build(&self, steps: usize, build: impl FnOnce(Builder) -> Option<Replay>) -> Result<Replay> {
@@ -251,7 +256,7 @@ impl Station {
         ) {
             self.send(tensor, 0, bytes);
         }
-        self.compute(replay.graph())?;
+        self.enqueue(replay.clone())?;
         Ok(replay)
     }
 
@@ -343,7 +348,7 @@ impl Station {
                 gather(work.results, bytes, round.iter().copied()),
             );
             self.send(merge.inputs[1], 0, indices(round.iter().copied()));
-            self.compute(merge.graph())?;
+            self.enqueue(Rc::new(merge))?;
         }
         Ok(())
     }
