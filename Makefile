@@ -4,9 +4,12 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Where llama.cpp's server is built, for the benchmarks.
 BERTH_PEER ?= $(TARGET)/peer
 PEER_SERVER := $(BERTH_PEER)/build/bin/llama-server
+# A GGML_ variable in cargo's own environment would reach the engine's build, so only tests get them.
+run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
+NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES=)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build tools try test test-granite lint cuda vulkan rocm
+.PHONY: build tools try test test-granite test-vulkan lint cuda vulkan rocm
 .PHONY: bench gpu-bundle
 
 build: tools
@@ -24,11 +27,17 @@ try: build
 	@scripts/try $(TARGET)
 
 test: build
-	cargo test $(CONFIGURATION) --no-fail-fast
+	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
 
 # One at a time: each takes every core.
 test-granite: build
-	cargo test $(CONFIGURATION) --no-fail-fast --tests -- --ignored granite --test-threads 1 --nocapture
+	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast --tests -- --ignored granite --test-threads 1 --nocapture
+
+test-vulkan: build
+	@scripts/install-vulkan
+	@scripts/build-plugin vulkan
+	cargo test $(CONFIGURATION) $(call run_tests_with,scripts/with-vulkan) --no-fail-fast \
+		--test executor --test e2e -- --ignored vulkan --test-threads 1 --nocapture
 
 # docs/performance.md lists what ARGS may hold.
 bench: build $(if $(filter --no-peer,$(ARGS)),,$(PEER_SERVER))

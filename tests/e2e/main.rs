@@ -14,4 +14,5 @@ mod plan_rigs;
 mod pull;
 mod pulled;
 mod tiny;
+mod vulkan;
 mod worker;

@@ -1,67 +1,170 @@
 //! The proxy, the cache and the stream on a real GPU back end. `make test-vulkan` runs this.
 
+use std::collections::BTreeSet;
+
+use berth_experts::Counts;
 use berth_ggml::LoadMode;
 use berth_plan::{DeviceAddress, DevicePlacement};
-use berth_test_models::{Family, Spec};
+use berth_test_models::{Family, Spec, TensorType};
 
 use crate::rig::{Generated, RUNNING, Script, device_at, errors, placement, with_executor};
+
+/// Few sizes of batch, since a software device takes seconds to compile the shaders for each.
+fn script() -> Script {
+    let mut steps = vec![(0..1, 24, true), (1..7, 4, true)];
+    steps.extend([1, 2, 2, 2, 2, 2, 2, 2, 1, 1].map(|sequences| (0..sequences, 1, true)));
+    Script(steps)
+}
+
+fn gpu(dense_layers: u32) -> DevicePlacement {
+    let address = DeviceAddress::Local {
+        name: "Vulkan0".into(),
+        pci: None,
+    };
+    DevicePlacement {
+        dense_layers,
+        ..device_at(address)
+    }
+}
+
+struct Run {
+    logits: Vec<u32>,
+    /// For each step, each layer's chosen experts.
+    routes: Vec<Vec<(usize, Vec<usize>)>>,
+    counts: Counts,
+}
+
+fn run(model: &Generated, devices: Vec<DevicePlacement>) -> Run {
+    let placement = placement(model.places(), devices);
+    with_executor(
+        &model.path,
+        &placement,
+        LoadMode::Map,
+        RUNNING,
+        |_, context, executor| {
+            let mut routes = Vec::new();
+            executor.take_trace();
+            let logits = script().run(context, || {
+                routes.push(executor.take_trace());
+                executor.tend();
+            });
+            Run {
+                logits,
+                routes,
+                counts: executor.counts(),
+            }
+        },
+    )
+}
+
+/// For each row of logits, whether the same experts lie behind it in both runs. Where two experts
+/// nearly tie, rounding decides, and the logits then differ by far more than rounding.
+fn routed_alike(model: &Generated, runs: [&Run; 2]) -> Vec<bool> {
+    let (mut alike, mut parted_for_good) = (Vec::new(), BTreeSet::new());
+    let used = model.spec.experts_used as usize;
+    for (step, (sequences, ..)) in script().0.into_iter().enumerate() {
+        let mut parted = parted_for_good.clone();
+        for ((layer, ours), (_, theirs)) in runs[0].routes[step].iter().zip(&runs[1].routes[step]) {
+            let tokens_each = ours.len() / used / sequences.len();
+            for (token, (ours, theirs)) in ours.chunks(used).zip(theirs.chunks(used)).enumerate() {
+                if !ours.iter().all(|expert| theirs.contains(expert)) {
+                    let sequence = sequences.start + (token / tokens_each) as u32;
+                    parted.insert(sequence);
+                    // The last layer's result does not reach the KV cache.
+                    if layer + 1 < model.spec.layers as usize {
+                        parted_for_good.insert(sequence);
+                    }
+                }
+            }
+        }
+        alike.extend(sequences.map(|sequence| !parted.contains(&sequence)));
+    }
+    alike
+}
+
+#[track_caller]
+fn assert_close(model: &Generated, case: &str, got: &Run, reference: &Run) {
+    let (alike, row) = (
+        routed_alike(model, [got, reference]),
+        model.spec.vocabulary as usize,
+    );
+    let [got, reference] = [got, reference].map(|run| {
+        let rows = run
+            .logits
+            .chunks(row)
+            .zip(&alike)
+            .filter(|(_, alike)| **alike);
+        rows.flat_map(|(row, _)| row).copied().collect::<Vec<_>>()
+    });
+    let errors = errors(&got, &reference, row);
+    assert!(errors.len() >= alike.len() / 2, "{case}: {alike:?}");
+    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    println!(
+        "{:?}, {case}: median error {median:.1e}, worst {worst:.1e}, in {} of {} rows",
+        model.spec.family,
+        errors.len(),
+        alike.len()
+    );
+    assert!(worst < 0.01);
+}
 
 #[test]
 #[ignore = "needs the Vulkan plug-in and a Vulkan device"]
 fn vulkan_agrees_with_the_cpu_within_rounding() {
     for family in Family::WITH_EXPERTS {
-        // Unquantised, since the CPU also quantises activations, and then routes some tokens elsewhere.
-        let weights = berth_test_models::TensorType::F32;
-        let model = Generated::new(Spec {
-            weights,
-            experts: 16,
-            experts_used: 4,
-            ffn: 128,
-            skew: 1.0,
-            ..Spec::new(family)
-        });
-        let mut script = Script::varied();
-        script.0.extend(std::iter::repeat_n((0..2, 1, true), 10));
-        let plain = script.run_plain(&model.path);
-        for (dense_layers, stream) in [
-            (model.places(), 0),
-            (model.places(), model.expert_bytes / 8),
-            (0, 0),
+        let model = Generated::new(Spec::smallest(family));
+        let on_cpu = run(&model, Vec::new());
+        for (case, dense_layers, stream) in [
+            ("proxy", model.places(), 0),
+            ("proxy and stream", model.places(), model.expert_bytes / 4),
+            ("accelerator", 0, 0),
         ] {
-            let gpu = device_at(DeviceAddress::Local {
-                name: "Vulkan0".into(),
-                pci: None,
-            });
-            let gpu = DevicePlacement {
-                dense_layers,
-                stream,
-                hot_cache: model.expert_bytes / 2,
-                ..gpu
-            };
-            with_executor(
-                &model.path,
-                &placement(model.places(), vec![gpu]),
-                LoadMode::Map,
-                RUNNING,
-                |_, context, executor| {
-                    let errors = errors(
-                        &script.run(context, || executor.tend()),
-                        &plain,
-                        model.spec.vocabulary as usize,
-                    );
-                    let (counts, median, worst) = (
-                        executor.counts(),
-                        errors[errors.len() / 2],
-                        errors[errors.len() - 1],
-                    );
-                    println!(
-                        "{family:?}, {dense_layers} dense layers: median error {median:.1e}, worst {worst:.1e}; {counts:?}"
-                    );
-                    assert!(counts.hits > 0 && counts.hits < counts.uses && counts.uploads > 0);
-                    assert_eq!(counts.streamed > 0, stream > 0);
-                    assert!(worst < 0.01);
-                },
+            let hot_cache = model.expert_bytes / 2;
+            let got = run(
+                &model,
+                vec![DevicePlacement {
+                    stream,
+                    hot_cache,
+                    ..gpu(dense_layers)
+                }],
             );
+            assert_close(&model, case, &got, &on_cpu);
+            let counts = got.counts;
+            assert!(
+                counts.hits > 0 && counts.hits < counts.uses && counts.uploads > 0,
+                "{counts:?}"
+            );
+            assert_eq!(counts.streamed > 0, stream > 0);
         }
     }
+}
+
+/// The CPU quantises activations too, so it is no measure for quantised experts.
+#[test]
+#[ignore = "needs the Vulkan plug-in and a Vulkan device"]
+fn quantised_experts_in_slots_agree_with_the_plain_engine_on_vulkan() {
+    let expert_weights = Some(TensorType::MXFP4);
+    let model = Generated::new(Spec {
+        expert_weights,
+        ..Spec::smallest(Family::Biased)
+    });
+    let expert_layers = (0..model.spec.layers).collect();
+    let plain = run(
+        &model,
+        vec![DevicePlacement {
+            expert_layers,
+            ..gpu(model.places())
+        }],
+    );
+    assert_eq!(plain.counts.uses, 0);
+    let hot_cache = 2 * model.expert_bytes;
+    let got = run(
+        &model,
+        vec![DevicePlacement {
+            hot_cache,
+            ..gpu(model.places())
+        }],
+    );
+    assert_close(&model, "MXFP4 in slots", &got, &plain);
+    assert!(got.counts.hits > 0 && got.counts.hits == got.counts.uses);
 }

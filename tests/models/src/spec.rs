@@ -99,6 +99,21 @@ impl Spec {
         Self::new(Family::Moe)
     }
 
+    /// Small enough for a software GPU, and unquantised, so that devices differ only by rounding.
+    pub fn smallest(family: Family) -> Self {
+        Self {
+            layers: 2,
+            width: 64,
+            head_size: 16,
+            ffn: 64,
+            experts: 16,
+            experts_used: 4,
+            skew: 1.0,
+            weights: TensorType::F32,
+            ..Self::new(family)
+        }
+    }
+
     /// A dense model with a layer for each FFN width.
     pub fn unequal(ffn_by_layer: &[u32]) -> Self {
         Self {
