@@ -22,7 +22,7 @@ impl Trial {
         config += &format!("[policies.split]\n{policy}\n[policies.whole]\ndense = [\"one\"]\n");
         for name in ["split", "whole"] {
             config += &format!(
-                "[models.{name}]\npath = \"m.gguf\"\npolicy = \"{name}\"\ncontext = 256\nthreads = 1\n"
+                "[models.{name}]\npath = \"m.gguf\"\npolicy = \"{name}\"\ncontext = 256\nthreads = 1\nkernels = \"ggml\"\n"
             );
         }
         let site = Site::new(&config);

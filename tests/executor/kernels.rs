@@ -74,7 +74,15 @@ fn a_type_without_a_kernel_runs_on_ggmls() {
         }),
         Script::varied(),
     );
-    let placement = placement(model.places(), Vec::new());
+    // Only the experts are on the host, whose attention would be berth's own.
+    let (_turn, [lent]) = lend();
+    let placement = placement(
+        model.places(),
+        vec![DevicePlacement {
+            dense_layers: model.places(),
+            ..device(&lent)
+        }],
+    );
     let logits = with_kernels(
         HostKernels::Berth,
         &model.path,

@@ -40,7 +40,7 @@ fn clamp(value: f32, low: f32, high: f32) -> f32 {
 
 /// As a power of two times a Taylor series, which is exact to about a unit in the last place.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     use std::f32::consts::{LN_2, LOG2_E};
     /// What `LN_2` lacks of the true value.
     const LN_2_REST: f32 = -1.904_654_3e-9;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::quantized::{self, BLOCK, Block, GROUP};
-use crate::team::{self, Tasks};
-use crate::{Format, Instructions, Layer, Projection};
+use crate::team::{self, Shared, Tasks};
+use crate::{Attention, Format, Instructions, Layer, Projection};
 
 /// The tokens that share one unpacking of the weights. Their blocks and sums stay in the L1 cache.
 pub(crate) const TILE_TOKENS: usize = 32;
@@ -25,19 +25,6 @@ struct Pair {
     expert: usize,
     input: usize,
     output: usize,
-}
-
-/// Memory that several threads write, each to parts of its own.
-#[derive(Clone, Copy)]
-struct Shared<T>(*mut T);
-
-// SAFETY: the tasks that use it never overlap, and a barrier separates writing from reading.
-unsafe impl<T> Sync for Shared<T> {}
-
-impl<T> Shared<T> {
-    fn at(&self, index: usize) -> *mut T {
-        self.0.wrapping_add(index)
-    }
 }
 
 /// Keeps its buffers from call to call, so that a step allocates nothing.
@@ -111,6 +98,23 @@ impl Kernels {
             team::run(self.threads, |_| work())
         }
         self.taken = Some((format, columns, rows));
+    }
+
+    /// Gives a row for each head of each query's position, one position after another.
+    ///
+    /// # Panics
+    /// If the sizes disagree, or a width is not a multiple of 8.
+    pub fn attend(&self, attention: &Attention, output: &mut [f32]) {
+        let queries = attention.queries;
+        assert!(
+            attention.is_valid()
+                && output.len() == queries.positions * queries.count * attention.values.width
+        );
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every set of `Instructions` includes AVX2, and the sizes were just checked.
+        unsafe {
+            crate::attention::run(attention, self.threads, output)
+        }
     }
 
     /// How many rows were taken in, which must have been for this layout.

@@ -8,10 +8,13 @@
 
 mod activation;
 mod fused;
+mod heads;
 mod layer;
 mod quantized;
 mod team;
 
+#[cfg(target_arch = "x86_64")]
+mod attention;
 #[cfg(target_arch = "x86_64")]
 mod formats;
 #[cfg(target_arch = "x86_64")]
@@ -21,6 +24,7 @@ mod simd;
 
 pub use activation::Activation;
 pub use fused::Kernels;
+pub use heads::{Attention, Heads};
 pub use layer::{Format, Layer, Projection};
 
 /// A set of vector instructions that this CPU has.

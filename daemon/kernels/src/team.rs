@@ -64,3 +64,16 @@ impl Tasks {
         Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
     }
 }
+
+/// Memory that several threads write, each to parts of its own.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared<T>(pub *mut T);
+
+// SAFETY: the tasks that use it never overlap, and a barrier separates writing from reading.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    pub(crate) fn at(&self, index: usize) -> *mut T {
+        self.0.wrapping_add(index)
+    }
+}

@@ -16,7 +16,7 @@ use std::rc::{Rc, Weak};
 use berth_ggml::{Backend, BufferType, Device, ModelOptions, sys};
 use berth_kernels::Instructions;
 
-use crate::dense::Product;
+use crate::dense::Operation;
 use crate::dispatch::Dispatcher;
 use crate::recipe::{self, HostKernels};
 use crate::region::{self, Region};
@@ -31,7 +31,7 @@ pub(crate) struct Link {
     pub weights_type: BufferType,
     /// `None` where the host uses ggml's kernels throughout.
     pub instructions: Option<Instructions>,
-    /// Whether the accelerator takes dense products too.
+    /// Whether the accelerator takes dense operations too.
     runs_dense: bool,
     /// For each layer, the device that runs its dense part; `None` is the host.
     homes: Vec<Option<Device>>,
@@ -49,7 +49,7 @@ struct Parsed {
     graph: sys::ggml_cgraph,
     region: Option<Region>,
     /// For the accelerator, what lies between regions.
-    products: Vec<Product>,
+    dense: Vec<Operation>,
 }
 
 const MOST_PARSED_GRAPHS: usize = 1024;
@@ -164,12 +164,12 @@ impl Link {
                     let kernels = dispatcher
                         .kernels
                         .as_mut()
-                        .expect("products are claimed only for berth's kernels");
+                        .expect("these are claimed only for berth's kernels");
                     // SAFETY: the caller's promise.
                     piece
-                        .products
+                        .dense
                         .iter()
-                        .for_each(|product| unsafe { product.run(kernels) });
+                        .for_each(|operation| unsafe { operation.run(kernels) });
                 }
             }
         }
@@ -208,7 +208,7 @@ impl Link {
             Ok(Parsed {
                 graph,
                 region: region.transpose()?,
-                products: nodes.iter().copied().filter_map(Product::of).collect(),
+                dense: nodes.iter().copied().filter_map(Operation::of).collect(),
             })
         };
         let parsed: Rc<[Parsed]> = region::pieces(&nodes, self.weights_type)
@@ -258,8 +258,15 @@ impl Adapter {
         let operation = unsafe { Tensor::from_raw(operation) }?;
         match region::claim(operation, link.weights_type) {
             Some(layer) => Some(link.home(layer) == self.wrapped),
-            None => (link.runs_dense && self.wrapped.is_none() && Product::of(operation).is_some())
-                .then_some(true),
+            // While it makes a context, the engine turns flash attention off if any device but
+            // the CPU would run it. So these are claimed only once the executor has started.
+            None if link.runs_dense
+                && self.wrapped.is_none()
+                && link.dispatcher.borrow().is_some() =>
+            {
+                Operation::of(operation).map(|_| true)
+            }
+            None => None,
         }
     }
 

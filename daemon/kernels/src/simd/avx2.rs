@@ -37,7 +37,7 @@ intrinsics! {
 /// # Safety
 /// The CPU has AVX2.
 #[inline(always)]
-pub(super) unsafe fn sums([a, b, c, d, e, f, g, h]: [Floats; 8]) -> [f32; 8] {
+pub(crate) unsafe fn sums([a, b, c, d, e, f, g, h]: [Floats; 8]) -> [f32; 8] {
     intrinsics! {
         fn pairs(a: Floats, b: Floats) -> Floats {
             _mm256_add_ps(_mm256_blend_ps::<0xaa>(a, b), _mm256_permute_ps::<0xb1>(_mm256_blend_ps::<0xaa>(b, a)))

@@ -6,7 +6,7 @@
 mod avx2;
 mod avx512;
 
-pub(crate) use avx2::Avx2;
+pub(crate) use avx2::{Avx2, sums};
 pub(crate) use avx512::Avx512;
 
 /// The same place in two rows of weights. A vector of one row reads only the first.

@@ -1,5 +1,6 @@
 //! Each kernel against a float64 reference, on every instruction set that this CPU has.
 
+mod attention;
 mod blocks;
 
 use berth_kernels::{Activation, Format, Instructions, Kernels, Layer, Projection};
