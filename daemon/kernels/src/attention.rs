@@ -191,6 +191,22 @@ unsafe fn widened(halves: *const u16) -> __m256 {
     _mm256_cvtph_ps(unsafe { _mm_loadu_si128(halves.cast()) })
 }
 
+/// Combines all values, lane by lane and then across the lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn fold(values: &[f32; CHUNK], combine: impl Fn(__m256, __m256) -> __m256) -> f32 {
+    // SAFETY: each chunk holds a vector's values.
+    let load =
+        |index: usize| unsafe { _mm256_loadu_ps(values.as_chunks::<LANES>().0[index].as_ptr()) };
+    let mut all = load(0);
+    for index in 1..CHUNK / LANES {
+        all = combine(all, load(index));
+    }
+    all = combine(all, _mm256_permute2f128_ps::<1>(all, all));
+    all = combine(all, _mm256_permute_ps::<0x4e>(all));
+    _mm256_cvtss_f32(combine(all, _mm256_permute_ps::<0xb1>(all)))
+}
+
 impl Chunk<'_> {
     fn shared_head(&self) -> usize {
         self.head / (self.attention.queries.count / self.attention.keys.count)
@@ -288,38 +304,15 @@ impl Chunk<'_> {
             .iter_mut()
             .zip(self.biases)
             .for_each(|(score, bias)| *score = score.mul_add(scale, *bias));
-        let scores = &mut scores[..count.next_multiple_of(LANES)];
         scores[count..].fill(f32::MIN);
-        // Lane by lane, which the compiler may turn into vector code.
-        let mut peaks = [softmax.peak; LANES];
-        for scores in scores.as_chunks::<LANES>().0 {
-            peaks
-                .iter_mut()
-                .zip(scores)
-                .for_each(|(peak, &score)| *peak = if score > *peak { score } else { *peak });
-        }
-        let peak = peaks
-            .into_iter()
-            .fold(f32::MIN, |peak, lane| if lane > peak { lane } else { peak });
+        let peak = fold(scores, |a, b| _mm256_max_ps(a, b)).max(softmax.peak);
         // Weights below this count for nothing, and denormal ones would be slow.
-        let weight = |score: f32| {
-            if score - peak < -60.0 {
-                0.0
-            } else {
-                exp(score - peak)
-            }
-        };
-        let mut totals = [0.0; LANES];
-        for scores in scores.as_chunks_mut::<LANES>().0 {
-            for (total, score) in totals.iter_mut().zip(scores) {
-                *score = weight(*score);
-                *total += *score;
-            }
-        }
+        let weight = |score: f32| exp(score - peak) * f32::from(u8::from(score - peak >= -60.0));
+        scores.iter_mut().for_each(|score| *score = weight(*score));
         let fade = weight(softmax.peak);
         *softmax = Softmax {
             peak,
-            total: softmax.total * fade + totals.iter().sum::<f32>(),
+            total: softmax.total * fade + fold(scores, |a, b| _mm256_add_ps(a, b)),
         };
         fade
     }

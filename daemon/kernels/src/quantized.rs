@@ -79,14 +79,20 @@ pub(crate) unsafe fn store_group(
             .fold(0, |peak, value| peak.max(value.abs().to_bits())),
     );
     let inverse = if peak > 1e-35 { 127.0 / peak } else { 0.0 };
-    let (mut rounded, mut bytes) = ([0; GROUP], [0; GROUP]);
-    for ((rounded, byte), value) in rounded.iter_mut().zip(&mut bytes).zip(values) {
+    let mut rounded = [0; GROUP];
+    for (rounded, value) in rounded.iter_mut().zip(values) {
         *rounded = value
             .mul_add(inverse, ROUNDER)
             .to_bits()
             .wrapping_sub(ROUNDER.to_bits()) as i32;
-        *byte = *rounded as i8;
     }
+    // Seeing the scattered stores below, the compiler would do all of this one value at a time.
+    std::hint::black_box(&mut rounded);
+    let mut bytes = [0; GROUP];
+    for (byte, value) in bytes.iter_mut().zip(&rounded) {
+        *byte = *value as i8;
+    }
+    std::hint::black_box(&mut bytes);
     let sum = |values: &[i32]| {
         values
             .iter()
