@@ -73,6 +73,14 @@ impl Trial {
     }
 }
 
+/// Nearly four times the bytes, so that the budgets below do not hold it.
+fn unquantised(spec: Spec) -> Spec {
+    Spec {
+        weights: TensorType::F32,
+        ..spec
+    }
+}
+
 #[test]
 fn unequal_layers_are_cut_by_their_bytes() {
     let spec = Spec::unequal(&[4096, 4096, 256, 512, 256, 256, 1024, 256]);
@@ -102,7 +110,8 @@ fn experts_lie_whole_in_a_pool_of_their_own() {
 fn a_cache_and_a_cold_device_take_what_was_planned() {
     let policy = "dense = [\"a\"]\nhot = [\"a\"]\nhot_budget = \"16MiB\"\n\
                   cold = [\"b\"]\ncold_min_memory = \"1MiB\"";
-    let plan = Trial::start(&Spec::moe(), &["64MiB", "24MiB"], policy).load_as_planned();
+    let plan =
+        Trial::start(&unquantised(Spec::moe()), &["64MiB", "24MiB"], policy).load_as_planned();
     let (a, b) = (&plan.devices[0], &plan.devices[1]);
     assert!(a.hot > 0 && b.cold > 0 && plan.host.cold > 0, "{plan:?}");
 }
@@ -110,7 +119,7 @@ fn a_cache_and_a_cold_device_take_what_was_planned() {
 #[test]
 fn host_layers_with_a_cache_take_what_was_planned() {
     let policy = "dense = [\"host\"]\nhot = [\"a\"]\nhot_budget = \"16MiB\"";
-    let plan = Trial::start(&Spec::moe(), &["64MiB"], policy).load_as_planned();
+    let plan = Trial::start(&unquantised(Spec::moe()), &["64MiB"], policy).load_as_planned();
     assert!(
         plan.devices[0].hot > 0 && plan.host.layers.len() == 4,
         "{plan:?}"
@@ -150,7 +159,7 @@ fn attention_matrices_spread_too() {
 
 #[test]
 fn layers_that_do_not_fit_spill_to_a_listed_host() {
-    let spec = Spec::dense();
+    let spec = unquantised(Spec::dense());
     let plan = Trial::start(&spec, &["8MiB"], r#"dense = ["a", "host"]"#).load_as_planned();
     assert!(!plan.host.layers.is_empty() && !plan.devices[0].layers.is_empty());
     assert!(
