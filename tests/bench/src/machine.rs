@@ -35,6 +35,12 @@ pub fn cores() -> u32 {
     }
 }
 
+/// Of the last minute.
+pub fn load_average() -> String {
+    let averages = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    averages.split(' ').take(1).collect()
+}
+
 pub fn available_memory() -> u64 {
     let available = values("/proc/meminfo", "MemAvailable").concat();
     let kib = available.trim_end_matches(" kB").parse::<u64>();

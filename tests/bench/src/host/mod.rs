@@ -130,9 +130,10 @@ pub fn run(options: &Options) -> Result<()> {
         .map(open)
         .collect::<Result<Vec<_>>>()?;
     println!(
-        "{}, {} threads. Medians of {} rounds, ± half their range.",
+        "{}, {} threads, load average {}. Rounds: {}; medians ± half the range.",
         machine::processor(),
         options.threads,
+        machine::load_average(),
         options.rounds
     );
     for (name, model) in options.models.iter().zip(&models) {

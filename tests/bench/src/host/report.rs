@@ -2,7 +2,7 @@
 
 use berth_api::size_text;
 
-use super::{Contender, Measure};
+use super::{Contender, Measure, Setting};
 use crate::model::Model;
 use crate::table::{median, percent, row, summary};
 
@@ -63,11 +63,12 @@ pub fn print(name: &str, model: &Model, contenders: &[Contender], bandwidth: &[f
     for &measure in berth.figures.keys() {
         against(measure.label(), measure, best(&peers, measure));
     }
+    let usual = (peers.iter().copied()).find(|peer| peer.setting == Some(Setting::Flash));
+    if berth.figures.contains_key(&Measure::Memory) && usual.is_some() {
+        against("  with the peer's default loading", Measure::Memory, usual);
+    }
     if berth.figures.contains_key(&Measure::Decode) {
         let fastest = best(&peers, Measure::Decode);
-        if berth.figures.contains_key(&Measure::Memory) && fastest.is_some() {
-            against("  with the peer's fastest decode", Measure::Memory, fastest);
-        }
         let share = |contender: &Contender| {
             percent(
                 contender.median(Measure::Decode) * model.token_bytes as f64 / median(bandwidth),
