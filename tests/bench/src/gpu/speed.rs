@@ -147,16 +147,26 @@ pub fn of_peer(options: &Options, model: &Model) -> Result<()> {
         let mut peer = Peer::start(program, model, options.threads, &settings)?;
         let rounds = Rounds::warmed_up(options, model, &peer.socket());
         let (decode, prefill, vram) = (rounds.decode(), rounds.prefill(), vram(options));
-        let hit_rate = logged_hit_rate(&peer.stop()).map_or(NONE.into(), percent);
+        let hit_rate = logged_hit_rate(&peer.stop());
+        if hit_rate.is_none() && experts.contains("--moe-cache-mib") {
+            return Err("the peer ran without its cache".into());
+        }
+        let hit_rate = hit_rate.map_or(NONE.into(), percent);
         Ok([decode, prefill, hit_rate, vram, NONE.into()])
     };
 
     let mut table = Table::new("The peer");
     table.add("All on the GPU", || measure(""));
-    table.add("A quarter of the layers' experts", || {
-        measure(&format!("--n-cpu-moe {}", model.layers / 4 * 3))
+    let layers = format!("--n-cpu-moe {}", model.layers / 4 * 3);
+    table.add("A quarter as whole layers", || measure(&layers));
+    table.add("The same, the rest repacked", || {
+        measure(&format!("{layers} --no-host"))
     });
-    let cache = format!("--cpu-moe --moe-cache-mib {}", quarter_mib(model));
+    // It does not cache experts that it has repacked.
+    let cache = format!(
+        "--cpu-moe --no-repack --moe-cache-mib {}",
+        quarter_mib(model)
+    );
     for share in [0.0, 0.5, 0.9] {
         let label = format!("A quarter cached, CPU share {share}");
         table.add(&label, || {
