@@ -50,7 +50,8 @@ pub fn available_memory() -> u64 {
 /// One line about the first NVIDIA card, where there is one.
 pub fn card(fields: &str) -> Option<String> {
     let output = Command::new("nvidia-smi")
-        .args(["--id=0", "--format=csv,noheader", "--query-gpu", fields])
+        .args(["--id=0", "--format=csv,noheader"])
+        .arg(format!("--query-gpu={fields}"))
         .output()
         .ok()
         .filter(|output| output.status.success())?;
