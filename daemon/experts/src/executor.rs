@@ -1,8 +1,6 @@
 //! Sets the executor up for a loaded model, and tends its cache between steps.
 
-use std::collections::BTreeMap;
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -13,11 +11,10 @@ use berth_pin::{Backing, Lease, PinSetup, Pins, Registrar};
 
 use crate::adapter::{Adapters, Link};
 use crate::bank::Bank;
-use crate::cache::{Cache, Move, Pool};
 use crate::dispatch::{Buffers, Dispatcher};
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
-use crate::layout::{self, Sizes};
+use crate::layout::{Blueprint, Held, Layout, Site};
 use crate::mover::{Handle, Mover, Snapshot, Task};
 use crate::station::{Station, Traffic};
 use crate::stream::{Stream, Streaming};
@@ -26,21 +23,6 @@ use crate::{Error, Result};
 
 /// How often the pins and the saved heat catch up while a model is busy.
 const FOLLOW_EVERY: Duration = Duration::from_secs(2);
-
-/// A device's part in running the experts. Every device that runs dense layers needs one.
-#[derive(Clone, Debug)]
-pub struct Site {
-    pub name: String,
-    pub device: Device,
-    /// Bytes for the cache.
-    pub hot: u64,
-    /// Layers, by the model's numbers, with the experts that stay here for good.
-    pub cold: Vec<(u32, Range<u32>)>,
-    /// Bytes for activations.
-    pub scratch: u64,
-    /// Bytes through which a prefill streams the host's experts.
-    pub stream: u64,
-}
 
 #[derive(Debug)]
 pub struct Options {
@@ -71,155 +53,6 @@ pub struct Counts {
     pub uploads: u64,
     /// Experts that a prefill passed through a device.
     pub streamed: u64,
-}
-
-/// The bytes of experts in each place.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Held {
-    /// For each site.
-    pub hot: Vec<u64>,
-    pub cold: Vec<u64>,
-    /// What no device holds.
-    pub host: u64,
-    pub total: u64,
-}
-
-/// A bank to be made.
-struct Blueprint {
-    site: usize,
-    class: usize,
-    slots: usize,
-    /// A cold bank's experts, slot by slot; empty for a hot one.
-    experts: Vec<usize>,
-}
-
-/// Where every expert starts out.
-struct Layout {
-    /// The hot ones come first, in the order of the cache's pools.
-    banks: Vec<Blueprint>,
-    cache: Cache,
-    fill: Vec<Move>,
-}
-
-impl Layout {
-    fn new(weights: &Weights, sites: &[Site], link: &Link, heat: &Heat) -> Result<Self> {
-        let layers_of = |class| {
-            (0..weights.layers.len())
-                .filter(|&layer| weights.layers[layer].class == class)
-                .collect()
-        };
-        let sizes: Vec<Sizes> = weights
-            .classes
-            .iter()
-            .enumerate()
-            .map(|(index, class)| Sizes::of(class, layers_of(index)))
-            .collect();
-        let (mut banks, mut pools) = (Vec::new(), Vec::new());
-        for (index, site) in sites.iter().enumerate().filter(|(_, site)| site.hot > 0) {
-            for bank in layout::hot_banks(
-                &sizes,
-                weights.experts,
-                site.hot as usize,
-                site.device.buffer_type().max_size(),
-            ) {
-                let at_home =
-                    |layer: &usize| link.home(weights.layers[*layer].number) == Some(site.device);
-                let home_layers = bank.layers.iter().copied().filter(at_home).collect();
-                pools.push(Pool {
-                    slots: bank.slots,
-                    layers: bank.layers,
-                    home_layers,
-                });
-                banks.push(Blueprint {
-                    site: index,
-                    class: bank.class,
-                    slots: bank.slots,
-                    experts: Vec::new(),
-                });
-            }
-        }
-        for (index, site) in sites.iter().enumerate() {
-            let mut by_class: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-            for (number, run) in &site.cold {
-                let layer = (weights
-                    .index_of(*number)
-                    .filter(|_| run.end as usize <= weights.experts))
-                .ok_or_else(|| {
-                    Error::Unfamiliar(format!("layer {number} has no experts {run:?}"))
-                })?;
-                let experts = run.clone().map(|id| layer * weights.experts + id as usize);
-                by_class
-                    .entry(weights.layers[layer].class)
-                    .or_default()
-                    .extend(experts);
-            }
-            for (class, experts) in by_class {
-                let most = sizes[class].most_slots(site.device.buffer_type().max_size());
-                banks.extend(experts.chunks(most).map(|run| Blueprint {
-                    site: index,
-                    class,
-                    slots: run.len(),
-                    experts: run.to_vec(),
-                }));
-            }
-        }
-        for bank in &banks {
-            if let Some(operation) =
-                Bank::unsupported(&weights.classes[bank.class], sites[bank.site].device)
-            {
-                return Err(Error::Unsupported {
-                    device: sites[bank.site].name.clone(),
-                    operation,
-                });
-            }
-        }
-        let mut cache = Cache::new(&pools, weights.layers.len(), weights.experts);
-        let fill = cache.fill(&heat.scores());
-        Ok(Self { banks, cache, fill })
-    }
-
-    fn on_device(&self, weights: &Weights) -> Vec<bool> {
-        let mut on_device = vec![false; weights.count()];
-        let cold = self.banks.iter().flat_map(|bank| &bank.experts);
-        cold.chain(self.fill.iter().map(|upload| &upload.expert))
-            .for_each(|&expert| on_device[expert] = true);
-        on_device
-    }
-
-    fn held(&self, weights: &Weights, sites: usize, bank_bytes: impl Fn(usize) -> u64) -> Held {
-        let mut held = Held {
-            hot: vec![0; sites],
-            cold: vec![0; sites],
-            ..Held::default()
-        };
-        for (index, bank) in self.banks.iter().enumerate() {
-            let tier = if bank.experts.is_empty() {
-                &mut held.hot
-            } else {
-                &mut held.cold
-            };
-            tier[bank.site] += bank_bytes(index);
-        }
-        for (expert, on_device) in self.on_device(weights).into_iter().enumerate() {
-            let bytes = weights.class_of(expert).expert_bytes() as u64;
-            held.total += bytes;
-            held.host += if on_device { 0 } else { bytes };
-        }
-        held
-    }
-}
-
-/// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
-pub fn dry_run(adapters: &Adapters, model: &Model, sites: &[Site]) -> Result<Held> {
-    let weights = Weights::find(model, adapters.weights_type())?;
-    let layout = Layout::new(
-        &weights,
-        sites,
-        &adapters.0,
-        &Heat::new(weights.layers.len(), weights.experts),
-    )?;
-    let bytes = |bank: &Blueprint| (bank.slots * weights.classes[bank.class].expert_bytes()) as u64;
-    Ok(layout.held(&weights, sites.len(), |index| bytes(&layout.banks[index])))
 }
 
 /// While it lives, the model's contexts can run steps.

@@ -1,139 +1,183 @@
-//! Cuts a device's bytes into banks of slots.
-//!
-//! A bank is one tensor for each part of an expert, with a slice for each slot. Kernels limit
-//! a tensor's size, so a large pool takes several banks. Each then serves its own layers, which
-//! keeps a layer's work on a device to one graph.
+//! Where every expert starts out: each device's banks, and what they first hold.
 
-use crate::weights::Class;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
-/// GPU kernels index a tensor with 32 bits.
-const LARGEST_TENSOR: usize = (2 << 30) - PADDING;
-/// After each tensor: its alignment, and what CUDA's kernels read past the last row.
-const PADDING: usize = 1024;
+use berth_ggml::{Device, Model};
 
-/// What the layout needs to know of a class.
+use crate::adapter::{Adapters, Link};
+use crate::bank::Bank;
+use crate::cache::{Cache, Move, Pool};
+use crate::heat::Heat;
+use crate::slots::{self, Sizes};
+use crate::weights::Weights;
+use crate::{Error, Result};
+
+/// A device's part in running the experts. Every device that runs dense layers needs one.
 #[derive(Clone, Debug)]
-pub(crate) struct Sizes {
-    pub expert: usize,
-    pub largest_part: usize,
-    pub parts: usize,
-    /// Indices of the executor's layers.
-    pub layers: Vec<usize>,
+pub struct Site {
+    pub name: String,
+    pub device: Device,
+    /// Bytes for the cache.
+    pub hot: u64,
+    /// Layers, by the model's numbers, with the experts that stay here for good.
+    pub cold: Vec<(u32, Range<u32>)>,
+    /// Bytes for activations.
+    pub scratch: u64,
+    /// Bytes through which a prefill streams the host's experts.
+    pub stream: u64,
 }
 
-impl Sizes {
-    pub(crate) fn of(class: &Class, layers: Vec<usize>) -> Self {
-        let largest_part = class.parts.iter().map(|part| part.bytes).max().unwrap_or(1);
-        Self {
-            expert: class.expert_bytes(),
-            largest_part,
-            parts: class.parts.len(),
-            layers,
-        }
-    }
-
-    pub(crate) fn most_slots(&self, largest_buffer: usize) -> usize {
-        (LARGEST_TENSOR.min(largest_buffer.saturating_sub(PADDING)) / self.largest_part).max(1)
-    }
-
-    /// The slots of one bank that takes at most `bytes`.
-    pub(crate) fn slots_in(&self, bytes: usize) -> usize {
-        bytes.saturating_sub(self.parts * PADDING) / self.expert
-    }
-
-    /// The most that `slots` take, in as few banks as can be.
-    fn bytes_for(&self, slots: usize, largest_buffer: usize) -> usize {
-        slots * self.expert + slots.div_ceil(self.most_slots(largest_buffer)) * self.parts * PADDING
-    }
+/// The bytes of experts in each place.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// For each site.
+    pub hot: Vec<u64>,
+    pub cold: Vec<u64>,
+    /// What no device holds.
+    pub host: u64,
+    pub total: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct HotBank {
+/// A bank to be made.
+pub(crate) struct Blueprint {
+    pub site: usize,
     pub class: usize,
     pub slots: usize,
-    pub layers: Vec<usize>,
+    /// A cold bank's experts, slot by slot; empty for a hot one.
+    pub experts: Vec<usize>,
 }
 
-/// Gives each class the same share of its experts, within `bytes`.
-pub(crate) fn hot_banks(
-    classes: &[Sizes],
-    experts: usize,
-    bytes: usize,
-    largest_buffer: usize,
-) -> Vec<HotBank> {
-    let mut slots = vec![0; classes.len()];
-    let cost = |class: usize, slots: usize| classes[class].bytes_for(slots, largest_buffer);
-    let growth = |class: usize, slots: usize| cost(class, slots + 1) - cost(class, slots);
-    let mut left = bytes;
-    while let Some(class) = (0..classes.len())
-        .filter(|&class| {
-            slots[class] < classes[class].layers.len() * experts
-                && growth(class, slots[class]) <= left
-        })
-        .min_by(|&a, &b| {
-            (slots[a] * classes[b].layers.len()).cmp(&(slots[b] * classes[a].layers.len()))
-        })
-    {
-        left -= growth(class, slots[class]);
-        slots[class] += 1;
-    }
-
-    let mut banks = Vec::new();
-    for (class, (sizes, slots)) in classes.iter().zip(slots).enumerate() {
-        let count = slots.div_ceil(sizes.most_slots(largest_buffer));
-        // Dealt in turn, since neighbouring layers are alike in how well a cache serves them.
-        banks.extend((0..count).map(|bank| {
-            HotBank {
-                class,
-                slots: slots / count + usize::from(bank < slots % count),
-                layers: sizes
-                    .layers
-                    .iter()
-                    .copied()
-                    .skip(bank % sizes.layers.len())
-                    .step_by(count)
-                    .collect(),
-            }
-        }));
-    }
-    banks
+/// Where every expert starts out.
+pub(crate) struct Layout {
+    /// The hot ones come first, in the order of the cache's pools.
+    pub banks: Vec<Blueprint>,
+    pub cache: Cache,
+    pub fill: Vec<Move>,
 }
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn banks_fill_the_budget_and_serve_every_layer(
-            shapes in prop::collection::vec((10_000..900_000usize, 1..12usize), 1..4),
-            experts in 1..64usize,
-            bytes in 0..400_000_000usize,
-            largest_buffer in 1_000_000..100_000_000usize,
-        ) {
-            let classes: Vec<Sizes> = (shapes.iter().enumerate())
-                .map(|(class, &(part, layers))| Sizes {
-                    expert: 3 * part,
-                    largest_part: part,
-                    parts: 3,
-                    layers: (100 * class..100 * class + layers).collect(),
-                })
-                .collect();
-            let banks = hot_banks(&classes, experts, bytes, largest_buffer);
-            let taken: usize = banks.iter().map(|bank| bank.slots * classes[bank.class].expert + 3 * PADDING).sum();
-            prop_assert!(taken <= bytes);
-            for (class, sizes) in classes.iter().enumerate() {
-                let own: Vec<_> = banks.iter().filter(|bank| bank.class == class).collect();
-                let slots: usize = own.iter().map(|bank| bank.slots).sum();
-                prop_assert!(slots == sizes.layers.len() * experts || bytes - taken < sizes.expert + 3 * PADDING);
-                prop_assert!(own.iter().all(|bank| bank.slots * sizes.largest_part + PADDING <= largest_buffer));
-                prop_assert!(slots == 0 || sizes.layers.iter().all(|layer| own.iter().any(|bank| bank.layers.contains(layer))));
+impl Layout {
+    pub(crate) fn new(weights: &Weights, sites: &[Site], link: &Link, heat: &Heat) -> Result<Self> {
+        let layers_of = |class| {
+            (0..weights.layers.len())
+                .filter(|&layer| weights.layers[layer].class == class)
+                .collect()
+        };
+        let sizes: Vec<Sizes> = weights
+            .classes
+            .iter()
+            .enumerate()
+            .map(|(index, class)| Sizes::of(class, layers_of(index)))
+            .collect();
+        let (mut banks, mut pools) = (Vec::new(), Vec::new());
+        for (index, site) in sites.iter().enumerate().filter(|(_, site)| site.hot > 0) {
+            for bank in slots::hot_banks(
+                &sizes,
+                weights.experts,
+                site.hot as usize,
+                site.device.buffer_type().max_size(),
+            ) {
+                let at_home =
+                    |layer: &usize| link.home(weights.layers[*layer].number) == Some(site.device);
+                let home_layers = bank.layers.iter().copied().filter(at_home).collect();
+                pools.push(Pool {
+                    slots: bank.slots,
+                    layers: bank.layers,
+                    home_layers,
+                });
+                banks.push(Blueprint {
+                    site: index,
+                    class: bank.class,
+                    slots: bank.slots,
+                    experts: Vec::new(),
+                });
             }
         }
+        for (index, site) in sites.iter().enumerate() {
+            let mut by_class: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+            for (number, run) in &site.cold {
+                let layer = (weights
+                    .index_of(*number)
+                    .filter(|_| run.end as usize <= weights.experts))
+                .ok_or_else(|| {
+                    Error::Unfamiliar(format!("layer {number} has no experts {run:?}"))
+                })?;
+                let experts = run.clone().map(|id| layer * weights.experts + id as usize);
+                by_class
+                    .entry(weights.layers[layer].class)
+                    .or_default()
+                    .extend(experts);
+            }
+            for (class, experts) in by_class {
+                let most = sizes[class].most_slots(site.device.buffer_type().max_size());
+                banks.extend(experts.chunks(most).map(|run| Blueprint {
+                    site: index,
+                    class,
+                    slots: run.len(),
+                    experts: run.to_vec(),
+                }));
+            }
+        }
+        for bank in &banks {
+            if let Some(operation) =
+                Bank::unsupported(&weights.classes[bank.class], sites[bank.site].device)
+            {
+                return Err(Error::Unsupported {
+                    device: sites[bank.site].name.clone(),
+                    operation,
+                });
+            }
+        }
+        let mut cache = Cache::new(&pools, weights.layers.len(), weights.experts);
+        let fill = cache.fill(&heat.scores());
+        Ok(Self { banks, cache, fill })
     }
+
+    pub(crate) fn on_device(&self, weights: &Weights) -> Vec<bool> {
+        let mut on_device = vec![false; weights.count()];
+        let cold = self.banks.iter().flat_map(|bank| &bank.experts);
+        cold.chain(self.fill.iter().map(|upload| &upload.expert))
+            .for_each(|&expert| on_device[expert] = true);
+        on_device
+    }
+
+    pub(crate) fn held(
+        &self,
+        weights: &Weights,
+        sites: usize,
+        bank_bytes: impl Fn(usize) -> u64,
+    ) -> Held {
+        let mut held = Held {
+            hot: vec![0; sites],
+            cold: vec![0; sites],
+            ..Held::default()
+        };
+        for (index, bank) in self.banks.iter().enumerate() {
+            let tier = if bank.experts.is_empty() {
+                &mut held.hot
+            } else {
+                &mut held.cold
+            };
+            tier[bank.site] += bank_bytes(index);
+        }
+        for (expert, on_device) in self.on_device(weights).into_iter().enumerate() {
+            let bytes = weights.class_of(expert).expert_bytes() as u64;
+            held.total += bytes;
+            held.host += if on_device { 0 } else { bytes };
+        }
+        held
+    }
+}
+
+/// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
+pub fn dry_run(adapters: &Adapters, model: &Model, sites: &[Site]) -> Result<Held> {
+    let weights = Weights::find(model, adapters.weights_type())?;
+    let layout = Layout::new(
+        &weights,
+        sites,
+        &adapters.0,
+        &Heat::new(weights.layers.len(), weights.experts),
+    )?;
+    let bytes = |bank: &Blueprint| (bank.slots * weights.classes[bank.class].expert_bytes()) as u64;
+    Ok(layout.held(&weights, sites.len(), |index| bytes(&layout.banks[index])))
 }

@@ -19,6 +19,7 @@ mod recipe;
 mod region;
 mod replay;
 mod share;
+mod slots;
 mod station;
 mod stream;
 mod tensor;
@@ -26,8 +27,9 @@ mod weights;
 
 pub use adapter::Adapters;
 pub use cache::{Cache, Move, Pool};
-pub use executor::{Counts, Executor, Held, Options, Site, dry_run};
+pub use executor::{Counts, Executor, Options};
 pub use heat::Heat;
+pub use layout::{Held, Site, dry_run};
 pub use mover::Handle;
 pub use recipe::HostKernels;
 pub use station::Traffic;

@@ -7,7 +7,7 @@ use berth_ggml::{Backend, Buffer, Device};
 
 use crate::Result;
 use crate::bank::Bank;
-use crate::layout::Sizes;
+use crate::slots::Sizes;
 use crate::weights::Weights;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
