@@ -20,7 +20,7 @@ const USED: usize = 8;
 const PER_LAYER: usize = 32;
 /// Far more than any CPU's cache holds.
 const LAYERS: usize = 32;
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 5;
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);

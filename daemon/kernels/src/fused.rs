@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use crate::quantized::{self, BLOCK, Block, GROUP};
-use crate::team::{self, Shared, Tasks};
+use crate::team::{self, Member, Runs, Shared, Tasks};
 use crate::{Attention, Format, Instructions, Layer, Projection};
 
 /// The tokens that share one unpacking of the weights. Their blocks and sums stay in the L1 cache.
 pub(crate) const TILE_TOKENS: usize = 32;
-/// Enough that threads finish together, and few enough that each reads long runs of memory.
+/// In rows, whose weights stay in the L2 cache from one tile of tokens to the next.
+const LONGEST_TASK: usize = 256;
+/// In a large batch, enough that threads finish together.
 const TASKS_PER_THREAD: usize = 8;
 /// Fewer input values than this are quantised sooner than the team wakes.
 const WORTH_A_TEAM: usize = 1 << 15;
@@ -40,6 +42,8 @@ pub struct Kernels {
     pairs: Vec<Pair>,
     /// Each expert's run of `pairs`.
     experts: Vec<Range<usize>>,
+    /// For the two phases of a layer.
+    runs: [Runs; 2],
 }
 
 fn blocks(columns: usize) -> usize {
@@ -64,6 +68,7 @@ impl Kernels {
             hidden: Vec::new(),
             pairs: Vec::new(),
             experts: Vec::new(),
+            runs: [Runs::new(threads), Runs::new(threads)],
         }
     }
 
@@ -149,12 +154,13 @@ impl Kernels {
             output: Shared(output.as_mut_ptr()),
         };
         let all = 0..tokens;
-        let phase = Phase::new(std::slice::from_ref(&all), matrix.rows, self.threads);
-        team::run(self.threads, |_| {
-            while let Some((pairs, rows)) = phase.take() {
+        let phase = Phase::new(std::slice::from_ref(&all), matrix.rows, &mut self.runs[0]);
+        team::run(self.threads, |member| {
+            let mut products = NO_PRODUCTS;
+            for (pairs, rows) in phase.tasks_of(member) {
                 // SAFETY: `Instructions` vouches for the CPU. Each pair has an input row and an
                 // output row of its own, and these columns of it are this task's alone.
-                unsafe { pass.down(matrix, pairs, rows) };
+                unsafe { pass.down(matrix, pairs, rows, &mut products) };
             }
         });
     }
@@ -192,9 +198,6 @@ impl Kernels {
             let start = self.experts.last().map_or(0, |run| run.end);
             self.experts.push(start..start + run.len());
         }
-        // The busiest first, so that the last tasks are short.
-        self.experts
-            .sort_unstable_by_key(|run| (std::cmp::Reverse(run.len()), run.start));
 
         let pass = Pass {
             instructions: self.instructions,
@@ -206,18 +209,20 @@ impl Kernels {
             ),
             output: Shared(output.as_mut_ptr()),
         };
-        let [first, second] = [layer.down.columns, layer.down.rows]
-            .map(|rows| Phase::new(&self.experts, rows, self.threads));
+        let [first, second] = &mut self.runs;
+        let first = Phase::new(&self.experts, layer.down.columns, first);
+        let second = Phase::new(&self.experts, layer.down.rows, second);
         team::run(self.threads, |member| {
-            while let Some((pairs, rows)) = first.take() {
+            let mut products = [NO_PRODUCTS; 2];
+            for (pairs, rows) in first.tasks_of(member) {
                 // SAFETY: `Instructions` vouches for the CPU. The inputs exist, as checked above,
                 // and these rows of these pairs are this task's alone.
-                unsafe { pass.gate_and_up(layer, pairs, rows) };
+                unsafe { pass.gate_and_up(layer, pairs, rows, &mut products) };
             }
             member.meet();
-            while let Some((pairs, rows)) = second.take() {
+            for (pairs, rows) in second.tasks_of(member) {
                 // SAFETY: as above. Output rows differ and exist, and `hidden` is whole.
-                unsafe { pass.down(&layer.down, pairs, rows) };
+                unsafe { pass.down(&layer.down, pairs, rows, &mut products[0]) };
             }
         });
     }
@@ -228,29 +233,39 @@ struct Phase<'k> {
     experts: &'k [Range<usize>],
     rows: usize,
     rows_per_task: usize,
-    tasks: Tasks,
+    runs: &'k Runs,
 }
 
 impl<'k> Phase<'k> {
-    fn new(experts: &'k [Range<usize>], rows: usize, threads: usize) -> Self {
-        let cuts = (threads * TASKS_PER_THREAD).div_ceil(experts.len());
-        let rows_per_task = rows.div_ceil(cuts).next_multiple_of(GROUP);
+    fn new(experts: &'k [Range<usize>], rows: usize, runs: &'k mut Runs) -> Self {
+        // Tokens that fill several tiles are read again for each task, so those get long ones.
+        let rows_per_task = if experts.iter().all(|pairs| pairs.len() <= TILE_TOKENS) {
+            GROUP
+        } else {
+            let cuts = (runs.threads() * TASKS_PER_THREAD).div_ceil(experts.len());
+            rows.div_ceil(cuts)
+                .next_multiple_of(GROUP)
+                .min(LONGEST_TASK)
+        };
+        runs.deal(experts.len() * rows.div_ceil(rows_per_task));
         Self {
             experts,
             rows,
             rows_per_task,
-            tasks: Tasks::new(experts.len() * rows.div_ceil(rows_per_task)),
+            runs,
         }
     }
 
-    /// One expert's pairs, and some of its rows.
-    fn take(&self) -> Option<(Range<usize>, Range<usize>)> {
-        let (task, cuts) = (self.tasks.take()?, self.rows.div_ceil(self.rows_per_task));
-        let first = task % cuts * self.rows_per_task;
-        Some((
-            self.experts[task / cuts].clone(),
-            first..self.rows.min(first + self.rows_per_task),
-        ))
+    /// For each task, one expert's pairs and some of its rows.
+    fn tasks_of(&self, member: &Member) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let cuts = self.rows.div_ceil(self.rows_per_task);
+        self.runs.tasks_of(member).map(move |task| {
+            let first = task % cuts * self.rows_per_task;
+            (
+                self.experts[task / cuts].clone(),
+                first..self.rows.min(first + self.rows_per_task),
+            )
+        })
     }
 }
 
@@ -264,6 +279,7 @@ struct Pass<'k> {
 }
 
 type Products = [[f32; GROUP]; TILE_TOKENS];
+const NO_PRODUCTS: Products = [[0.0; GROUP]; TILE_TOKENS];
 
 /// Runs of pairs of nearly equal length, since a short one would pay as much for unpacking.
 fn tiles(pairs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
@@ -309,7 +325,13 @@ impl Pass<'_> {
     /// # Safety
     /// The CPU has the instructions, and no other thread has these rows of these pairs.
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn gate_and_up(&self, layer: &Layer, pairs: Range<usize>, rows: Range<usize>) {
+    unsafe fn gate_and_up(
+        &self,
+        layer: &Layer,
+        pairs: Range<usize>,
+        rows: Range<usize>,
+        [gates, ups]: &mut [Products; 2],
+    ) {
         let (
             Layer {
                 gate,
@@ -319,7 +341,7 @@ impl Pass<'_> {
             },
             expert,
         ) = (layer, self.pairs[pairs.start].expert);
-        let (mut gates, mut ups) = ([[0.0; GROUP]; TILE_TOKENS], [[0.0; GROUP]; TILE_TOKENS]);
+
         let mut tokens = [std::ptr::null(); TILE_TOKENS];
         for tile in tiles(pairs) {
             for (token, pair) in tokens.iter_mut().zip(&self.pairs[tile.clone()]) {
@@ -333,16 +355,10 @@ impl Pass<'_> {
                         expert,
                         first..first + GROUP,
                         &tokens[..tile.len()],
-                        &mut gates,
+                        gates,
                     );
-                    self.project(
-                        up,
-                        expert,
-                        first..first + GROUP,
-                        &tokens[..tile.len()],
-                        &mut ups,
-                    );
-                    for ((pair, gate), up) in tile.clone().zip(&mut gates).zip(&ups) {
+                    self.project(up, expert, first..first + GROUP, &tokens[..tile.len()], ups);
+                    for ((pair, gate), up) in tile.clone().zip(&mut *gates).zip(&*ups) {
                         activation.apply(gate, up);
                         let row = self.hidden.at(pair * blocks(down.columns));
                         quantized::store_group(row, first / GROUP, down.format, gate);
@@ -358,10 +374,15 @@ impl Pass<'_> {
     /// # Safety
     /// As for [`Self::gate_and_up`], which has finished for these pairs.
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn down(&self, down: &Projection, pairs: Range<usize>, rows: Range<usize>) {
+    unsafe fn down(
+        &self,
+        down: &Projection,
+        pairs: Range<usize>,
+        rows: Range<usize>,
+        products: &mut Products,
+    ) {
         let expert = self.pairs[pairs.start].expert;
-        let (mut products, mut tokens) =
-            ([[0.0; GROUP]; TILE_TOKENS], [std::ptr::null(); TILE_TOKENS]);
+        let mut tokens = [std::ptr::null(); TILE_TOKENS];
         for tile in tiles(pairs) {
             for (token, pair) in tokens.iter_mut().zip(tile.clone()) {
                 *token = self.hidden.at(pair * blocks(down.columns));
@@ -375,9 +396,9 @@ impl Pass<'_> {
                         expert,
                         first..first + count,
                         &tokens[..tile.len()],
-                        &mut products,
+                        products,
                     );
-                    for (pair, products) in self.pairs[tile.clone()].iter().zip(&products) {
+                    for (pair, products) in self.pairs[tile.clone()].iter().zip(&*products) {
                         self.output
                             .at(pair.output * down.rows + first)
                             .copy_from_nonoverlapping(products.as_ptr(), count);

@@ -3,7 +3,7 @@
 //! ggml's CPU back end uses OpenMP. A parallel region started from the same thread gets the same
 //! team, so berth's kernels and the engine's never spin against each other.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 #[link(name = "gomp")]
@@ -15,16 +15,17 @@ unsafe extern "C" {
         flags: c_uint,
     );
     fn GOMP_barrier();
+    fn omp_get_thread_num() -> c_int;
 }
 
 /// One of the threads of [`run`].
-pub(crate) struct Member(());
+pub(crate) struct Member(usize);
 
 /// Runs `work` on each of up to `threads` threads, this one included. A panic in it aborts.
 pub(crate) fn run<Work: Fn(&Member) + Sync>(threads: usize, work: Work) {
     unsafe extern "C" fn enter<Work: Fn(&Member)>(work: *mut c_void) {
         // SAFETY: this is the address of `work` below, which outlives the region.
-        unsafe { (*work.cast::<Work>())(&Member(())) }
+        unsafe { (*work.cast::<Work>())(&Member(omp_get_thread_num() as usize)) }
     }
     // SAFETY: `work` may be shared between threads, and the call returns when all have finished.
     unsafe {
@@ -46,6 +47,7 @@ impl Member {
 }
 
 /// Numbered tasks, each of which goes to the first thread that is free.
+#[derive(Debug)]
 #[repr(align(128))]
 pub(crate) struct Tasks {
     next: AtomicUsize,
@@ -62,6 +64,39 @@ impl Tasks {
 
     pub(crate) fn take(&self) -> Option<usize> {
         Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
+    }
+}
+
+/// Numbered tasks, dealt to the threads in runs, so that each reads memory in order. A thread
+/// that has finished its own run helps with the others'.
+#[derive(Debug)]
+pub(crate) struct Runs(Vec<Tasks>);
+
+impl Runs {
+    pub(crate) fn new(threads: usize) -> Self {
+        Self((0..threads).map(|_| Tasks::new(0)).collect())
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn deal(&mut self, count: usize) {
+        let threads = self.threads();
+        for (thread, run) in self.0.iter_mut().enumerate() {
+            *run = Tasks {
+                next: (count * thread / threads).into(),
+                count: count * (thread + 1) / threads,
+            };
+        }
+    }
+
+    pub(crate) fn tasks_of(&self, member: &Member) -> impl Iterator<Item = usize> {
+        let (before, from_own) = self.0.split_at(member.0);
+        from_own
+            .iter()
+            .chain(before)
+            .flat_map(|run| std::iter::from_fn(|| run.take()))
     }
 }
 
