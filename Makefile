@@ -10,7 +10,7 @@ NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: build tools try test test-granite test-vulkan lint cuda vulkan rocm
-.PHONY: bench gpu-bundle
+.PHONY: test-avx512 bench bench-kernels bench-plan gpu-bundle
 
 build: tools
 	@# The engine's build script fails on the dangling links that its last run left.
@@ -55,3 +55,14 @@ $(PEER_SERVER): | tools $(BERTH_PEER)/source
 lint: build
 	cargo fmt --all --check
 	cargo clippy $(CONFIGURATION) --all-targets -- -D warnings
+
+# The kernels' tests on an emulated processor, for a machine without AVX-512.
+test-avx512: build
+	scripts/run-on-avx512 $$(cargo test $(CONFIGURATION) --test reference --no-run 2>&1 | grep -o '[^(]*/deps/reference-[0-9a-f]*') \
+		--nocapture --test-threads 1
+
+bench-kernels: build
+	cargo bench $(CONFIGURATION) --bench experts -- $(ARGS)
+
+bench-plan: build
+	cargo bench $(CONFIGURATION) --bench plan

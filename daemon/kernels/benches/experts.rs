@@ -20,24 +20,25 @@ const USED: usize = 8;
 const PER_LAYER: usize = 32;
 /// Far more than any CPU's cache holds.
 const LAYERS: usize = 32;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
-/// Touches every cache line and does nothing else, in two streams, which is quicker than one.
-fn read(bytes: &[u8]) -> u8 {
-    let (first, second) = bytes.split_at(bytes.len() / 2);
-    first
-        .chunks_exact(64)
-        .zip(second.chunks_exact(64))
-        .fold(0, |sum, (a, b)| sum ^ a[0] ^ b[0])
+/// Touches every cache line and does nothing else. A core may need several streams to keep the
+/// memory busy.
+fn read<const STREAMS: usize>(bytes: &[u8]) -> u8 {
+    let length = bytes.len() / STREAMS;
+    let streams: [_; STREAMS] = std::array::from_fn(|index| &bytes[index * length..][..length]);
+    (0..length).step_by(64).fold(0, |sum, at| {
+        streams.iter().fold(sum, |sum, stream| sum ^ stream[at])
+    })
 }
 
 /// Bytes a second, with each thread reading its own part of each matrix.
-fn read_bandwidth(matrices: &[Vec<u8>; 3], threads: usize) -> f64 {
+fn read_bandwidth(matrices: &[Vec<u8>; 3], threads: usize, read: fn(&[u8]) -> u8) -> f64 {
     let start = Instant::now();
     std::thread::scope(|scope| {
         for thread in 0..threads {
@@ -141,7 +142,11 @@ fn main() {
                 .map(|_| {
                     // The kernels' threads spin for a moment before they sleep.
                     std::thread::sleep(std::time::Duration::from_millis(20));
-                    let read = read_bandwidth(&matrices, threads);
+                    let ways = [read::<1>, read::<2>, read::<4>, read::<8>];
+                    let read = ways
+                        .map(|way| read_bandwidth(&matrices, threads, way))
+                        .into_iter()
+                        .fold(0.0, f64::max);
                     let [one, four] = [(1, 8), (4, 2)]
                         .map(|(tokens, steps)| time(kernels, &layer, tokens, steps, random));
                     let [one, four] = [one, four].map(|(seconds, bytes)| bytes / seconds);

@@ -177,6 +177,10 @@ impl Core {
         match room {
             Ok(Room::Found(planned)) => {
                 self.ledger.book(admission.worker, &planned);
+                // A dry run learns what a device's back end adds, and costs a fifth of a small load.
+                if planned.placement.devices.is_empty() {
+                    return self.lease_and_spawn(admission, planned);
+                }
                 self.actions.push(Action::Check {
                     model: admission.model.clone(),
                     path: model.surveyed.as_ref()?.first_shard.clone(),

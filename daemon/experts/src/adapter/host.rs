@@ -195,5 +195,5 @@ unsafe extern "C" fn compute(
     graph: *mut sys::ggml_cgraph,
 ) -> sys::ggml_status {
     // SAFETY: ggml passes what `start` made, and a graph that it is running.
-    unsafe { Adapter::of((*backend).device).compute(graph, None) }
+    unsafe { Adapter::of((*backend).device).compute(graph) }
 }

@@ -10,13 +10,14 @@ mod proxy;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::rc::{Rc, Weak};
 
 use berth_ggml::{Backend, BufferType, Device, ModelOptions, sys};
 use berth_kernels::Instructions;
 
-use crate::dense::Operation;
+use crate::dense::{self, Operation};
 use crate::dispatch::Dispatcher;
 use crate::recipe::{self, HostKernels};
 use crate::region::{self, Region};
@@ -33,6 +34,8 @@ pub(crate) struct Link {
     pub instructions: Option<Instructions>,
     /// Whether the accelerator takes dense operations too.
     runs_dense: bool,
+    /// Whether it also takes the light operations between those, as when no other device might.
+    runs_light: bool,
     /// For each layer, the device that runs its dense part; `None` is the host.
     homes: Vec<Option<Device>>,
     /// A proxy and the executor share one queue on a device, so that their work stays in order.
@@ -44,12 +47,12 @@ pub(crate) struct Link {
     parsed: RefCell<HashMap<u64, Rc<[Parsed]>>>,
 }
 
-struct Parsed {
-    /// A view of the engine's graph, with an id of its own so that a GPU can replay it.
-    graph: sys::ggml_cgraph,
-    region: Option<Region>,
-    /// For the accelerator, what lies between regions.
-    dense: Vec<Operation>,
+/// A part of the engine's graph. Each view has an id of its own, so that a GPU can replay it.
+enum Parsed {
+    Region(Region, sys::ggml_cgraph),
+    Dense(Operation),
+    /// For the wrapped GPU, or one thread of the CPU.
+    Forwarded(sys::ggml_cgraph),
 }
 
 const MOST_PARSED_GRAPHS: usize = 1024;
@@ -87,6 +90,7 @@ impl Adapters {
             weights_type: host::weights_type(),
             instructions,
             runs_dense,
+            runs_light: runs_dense && options.devices.is_empty(),
             homes,
             queues: RefCell::default(),
             dispatcher: RefCell::default(),
@@ -139,37 +143,33 @@ impl Link {
     unsafe fn run(
         &self,
         graph: *mut sys::ggml_cgraph,
-        home: Option<(Device, &Backend)>,
+        home: Option<Device>,
     ) -> Result<sys::ggml_status> {
         let mut dispatcher = self.dispatcher.borrow_mut();
         let dispatcher = dispatcher
             .as_mut()
             .expect("a step runs only while the executor does");
+        let queue = self.queue(home.unwrap_or(dispatcher.host.device))?;
         // SAFETY: the caller's promise.
-        for piece in unsafe { self.parse(graph, dispatcher) }?.iter() {
-            let mut graph = piece.graph;
-            match (&piece.region, home) {
-                (Some(region), _) => {
-                    dispatcher.run(region, &mut graph, home.map(|(device, _)| device))?
-                }
-                (None, Some((_, queue))) => {
-                    // SAFETY: a view of the running graph, whose tensors lie on this device.
-                    let status =
-                        unsafe { sys::ggml_backend_graph_compute_async(queue.raw(), &mut graph) };
-                    if status != sys::GGML_STATUS_SUCCESS {
-                        return Ok(status);
-                    }
-                }
-                (None, None) => {
+        for part in unsafe { self.parse(graph, home, dispatcher) }?.iter() {
+            match part {
+                Parsed::Region(region, graph) => dispatcher.run(region, &mut { *graph }, home)?,
+                Parsed::Dense(operation) => {
                     let kernels = dispatcher
                         .kernels
                         .as_mut()
                         .expect("these are claimed only for berth's kernels");
                     // SAFETY: the caller's promise.
-                    piece
-                        .dense
-                        .iter()
-                        .for_each(|operation| unsafe { operation.run(kernels) });
+                    unsafe { operation.run(kernels) };
+                }
+                Parsed::Forwarded(graph) => {
+                    // SAFETY: a view of the running graph, whose tensors lie on this device.
+                    let status = unsafe {
+                        sys::ggml_backend_graph_compute_async(queue.raw(), &mut { *graph })
+                    };
+                    if status != sys::GGML_STATUS_SUCCESS {
+                        return Ok(status);
+                    }
                 }
             }
         }
@@ -181,6 +181,7 @@ impl Link {
     unsafe fn parse(
         &self,
         graph: *mut sys::ggml_cgraph,
+        home: Option<Device>,
         dispatcher: &Dispatcher,
     ) -> Result<Rc<[Parsed]>> {
         // SAFETY: the caller's promise.
@@ -191,30 +192,40 @@ impl Link {
         }
         // SAFETY: the caller's promise.
         let nodes = unsafe { tensor::nodes(graph) };
-        let parse = |piece: region::Piece| {
-            // SAFETY: the range lies within the graph.
-            let graph = unsafe {
-                let view =
-                    sys::ggml_graph_view(graph, piece.nodes.start as i32, piece.nodes.end as i32);
-                sys::ggml_cgraph {
-                    uid: sys::ggml_graph_next_uid(),
-                    ..view
-                }
-            };
-            let nodes = &nodes[piece.nodes];
-            let region = piece
-                .layer
-                .map(|layer| Region::parse(nodes, layer, &dispatcher.weights));
-            Ok(Parsed {
-                graph,
-                region: region.transpose()?,
-                dense: nodes.iter().copied().filter_map(Operation::of).collect(),
-            })
+        // SAFETY: every range below lies within the graph.
+        let view = |range: Range<usize>| unsafe {
+            sys::ggml_cgraph {
+                uid: sys::ggml_graph_next_uid(),
+                ..sys::ggml_graph_view(graph, range.start as i32, range.end as i32)
+            }
         };
-        let parsed: Rc<[Parsed]> = region::pieces(&nodes, self.weights_type)
-            .into_iter()
-            .map(parse)
-            .collect::<Result<_>>()?;
+        let forward = |range: Range<usize>| {
+            (!nodes[range.clone()].iter().all(|node| node.is_view()))
+                .then(|| Parsed::Forwarded(view(range)))
+        };
+        let mut parsed = Vec::new();
+        for region::Piece {
+            nodes: mut range,
+            layer,
+        } in region::pieces(&nodes, self.weights_type)
+        {
+            if let Some(layer) = layer {
+                parsed.push(Parsed::Region(
+                    Region::parse(&nodes[range.clone()], layer, &dispatcher.weights)?,
+                    view(range),
+                ));
+                continue;
+            }
+            for index in range.clone().filter(|_| home.is_none()) {
+                if let Some(operation) = Operation::of(nodes[index]) {
+                    parsed.extend(forward(range.start..index));
+                    parsed.push(Parsed::Dense(operation));
+                    range.start = index + 1;
+                }
+            }
+            parsed.extend(forward(range));
+        }
+        let parsed: Rc<[Parsed]> = parsed.into();
         if known.len() >= MOST_PARSED_GRAPHS {
             known.clear();
         }
@@ -264,7 +275,9 @@ impl Adapter {
                 && self.wrapped.is_none()
                 && link.dispatcher.borrow().is_some() =>
             {
-                Operation::of(operation).map(|_| true)
+                (Operation::of(operation).is_some()
+                    || (link.runs_light && dense::is_light(operation)))
+                .then_some(true)
             }
             None => None,
         }
@@ -272,14 +285,10 @@ impl Adapter {
 
     /// # Safety
     /// As for [`Link::run`].
-    unsafe fn compute(
-        &self,
-        graph: *mut sys::ggml_cgraph,
-        queue: Option<&Backend>,
-    ) -> sys::ggml_status {
+    unsafe fn compute(&self, graph: *mut sys::ggml_cgraph) -> sys::ggml_status {
         let link = self.link();
         // SAFETY: the caller's promise.
-        unsafe { link.run(graph, self.wrapped.zip(queue)) }.unwrap_or_else(|error| {
+        unsafe { link.run(graph, self.wrapped) }.unwrap_or_else(|error| {
             link.error.replace(Some(error));
             sys::GGML_STATUS_FAILED
         })

@@ -186,5 +186,5 @@ unsafe extern "C" fn optimize(
 
 unsafe extern "C" fn compute(proxy: RawBackend, graph: *mut sys::ggml_cgraph) -> sys::ggml_status {
     // SAFETY: ggml passes the proxy, and a graph that it is running.
-    unsafe { Adapter::of((*proxy).device).compute(graph, Some(&(*proxy.cast::<Proxy>()).queue)) }
+    unsafe { Adapter::of((*proxy).device).compute(graph) }
 }
