@@ -13,6 +13,9 @@ pub(crate) enum Operation {
     /// A weight times activations. The weight then needs no repacked copy.
     Product(Tensor),
     Attention(Tensor),
+    /// Each row times a factor of its own, as the router weighs the experts. ggml takes these
+    /// one value at a time.
+    RowFactors(Tensor),
 }
 
 /// Up to this many bytes, an operation is done before a team of threads has met.
@@ -66,6 +69,11 @@ fn is_product(matrix: Tensor, input: Tensor) -> bool {
         && input.is_dense_f32()
 }
 
+fn has_row_factors(rows: Tensor, factors: Tensor) -> bool {
+    (rows.is_dense_f32() && factors.is_dense_f32() && rows.size(0) > 1 && factors.size(0) == 1)
+        && (1..4).all(|dimension| rows.size(dimension) == factors.size(dimension))
+}
+
 /// The plain kind: a 16-bit cache, one mask for all heads, and no position bias or soft cap.
 fn is_plain_attention(node: Tensor) -> bool {
     let [
@@ -115,6 +123,9 @@ impl Operation {
                 Self::Product(node)
             }
             sys::GGML_OP_FLASH_ATTN_EXT if is_plain_attention(node) => Self::Attention(node),
+            sys::GGML_OP_MUL if has_row_factors(node.source(0)?, node.source(1)?) => {
+                Self::RowFactors(node)
+            }
             _ => return None,
         };
         node.is_dense_f32().then_some(operation)
@@ -123,13 +134,13 @@ impl Operation {
     /// # Safety
     /// The scheduler has given this node to the accelerator, and is running its graph.
     pub(crate) unsafe fn run(self, kernels: &mut Kernels) {
-        let (Self::Product(node) | Self::Attention(node)) = self;
+        let (Self::Product(node) | Self::Attention(node) | Self::RowFactors(node)) = self;
         if !node.is_wanted() {
             return;
         }
         let source = |index| node.source(index).expect("it was checked");
-        // SAFETY: the accelerator's tensors all lie on the host, and neither operation's result
-        // shares memory with its sources.
+        // SAFETY: the accelerator's tensors all lie on the host, and a result shares no memory with
+        // a source, unless it is wholly in the place of the rows that it scales.
         unsafe {
             let output = cast_slice_mut(node.host_bytes_mut());
             match self {
@@ -157,6 +168,12 @@ impl Operation {
                         sinks: node.source(4).map(|sinks| cast_slice(sinks.host_bytes())),
                     };
                     kernels.attend(&attention, output);
+                }
+                Self::RowFactors(_) => {
+                    if source(0).address() != node.address() {
+                        output.copy_from_slice(cast_slice(source(0).host_bytes()));
+                    }
+                    kernels.scale_rows(output, cast_slice(source(1).host_bytes()));
                 }
             }
         }

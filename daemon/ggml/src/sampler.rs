@@ -26,6 +26,8 @@ pub struct SamplerOptions {
 pub struct Sampler {
     chain: *mut sys::llama_sampler,
     logit_bias: Vec<(Token, f32)>,
+    /// How many of the likeliest tokens can be picked, if nothing but their logits decides that.
+    contenders: Option<usize>,
     candidates: Vec<sys::llama_token_data>,
 }
 
@@ -37,6 +39,17 @@ impl Sampler {
         let size = vocab.size() as i32;
         // The engine takes 32 bits, and the largest value to mean a random seed.
         let seed = (options.seed % u64::from(u32::MAX)) as u32;
+        // A smaller temperature would overflow the logits, and picks the same token.
+        let greedy = options.temperature < 1e-6;
+        let penalties = [
+            options.repeat_penalty - 1.0,
+            options.frequency_penalty,
+            options.presence_penalty,
+        ];
+        let raises =
+            penalties != [0.0; 3] || options.logit_bias.iter().any(|&(_, bias)| bias > 0.0);
+        let kept = if greedy { 1 } else { options.top_k as usize };
+        let contenders = (kept > 0 && !raises).then_some(kept + options.logit_bias.len());
         // SAFETY: plain values go in, and the chain takes over each sampler that is added.
         let chain = unsafe {
             let chain =
@@ -57,8 +70,8 @@ impl Sampler {
                 frequency,
                 presence,
             ));
-            // A smaller temperature would overflow the logits, and picks the same token.
-            if options.temperature < 1e-6 {
+
+            if greedy {
                 add(sys::llama_sampler_init_greedy());
             } else {
                 add(sys::llama_sampler_init_top_k(
@@ -74,6 +87,7 @@ impl Sampler {
         Self {
             chain,
             logit_bias: options.logit_bias,
+            contenders,
             candidates: Vec::new(),
         }
     }
@@ -87,15 +101,19 @@ impl Sampler {
             return None;
         }
         self.candidates.clear();
+        // Listing and sorting the whole vocabulary would take longer than a layer of a small model.
+        let floor = self
+            .contenders
+            .map_or(f32::NEG_INFINITY, |count| floor_of_largest(logits, count));
+        let listed = (0..).zip(logits).filter(|&(_, &logit)| logit >= floor);
         self.candidates
-            .extend((0..).zip(logits).map(|(id, &logit)| sys::llama_token_data {
-                id,
-                logit,
-                p: 0.0,
-            }));
+            .extend(listed.map(|(id, &logit)| sys::llama_token_data { id, logit, p: 0.0 }));
         for &(token, bias) in &self.logit_bias {
-            if let Some(candidate) = self.candidates.get_mut(token as usize) {
-                candidate.logit += bias;
+            if let Ok(index) = self
+                .candidates
+                .binary_search_by_key(&token, |candidate| candidate.id)
+            {
+                self.candidates[index].logit += bias;
             }
         }
         let mut list = sys::llama_token_data_array {
@@ -120,5 +138,37 @@ impl Drop for Sampler {
     fn drop(&mut self) {
         // SAFETY: we own the chain.
         unsafe { sys::llama_sampler_free(self.chain) }
+    }
+}
+
+/// A value that none of the `count` largest lies below: the least of as many runs' peaks.
+fn floor_of_largest(logits: &[f32], count: usize) -> f32 {
+    let mut peaks = [f32::NEG_INFINITY; 256];
+    for run in logits.chunks(peaks.len()) {
+        for (peak, &logit) in peaks.iter_mut().zip(run) {
+            *peak = if logit > *peak { logit } else { *peak };
+        }
+    }
+    if count > peaks.len() {
+        return f32::NEG_INFINITY;
+    }
+    *peaks
+        .select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a))
+        .1
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_floor_keeps_the_largest_and_few_others() {
+        let logits: Vec<f32> = (0..5000)
+            .map(|index| (index * 2741 % 5000) as f32)
+            .collect();
+        let kept = |count| {
+            let floor = super::floor_of_largest(&logits, count);
+            logits.iter().filter(|&&logit| logit >= floor).count()
+        };
+        assert_eq!((kept(1), kept(257)), (1, 5000));
+        assert!((40..80).contains(&kept(40)));
     }
 }

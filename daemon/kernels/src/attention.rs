@@ -272,6 +272,11 @@ impl Chunk<'_> {
                             values.at(position, head).wrapping_add(line).cast(),
                         );
                     }
+                    for line in (0..keys.width).step_by(32) {
+                        _mm_prefetch::<_MM_HINT_T0>(
+                            keys.at(position, head + 1).wrapping_add(line).cast(),
+                        );
+                    }
                 }
                 for column in (0..keys.width).step_by(LANES) {
                     for (key, row) in rows.iter().enumerate() {

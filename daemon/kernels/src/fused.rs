@@ -122,6 +122,30 @@ impl Kernels {
         }
     }
 
+    /// Multiplies each of `rows` by its own factor, in place.
+    pub fn scale_rows(&self, rows: &mut [f32], factors: &[f32]) {
+        let width = rows.len().checked_div(factors.len()).unwrap_or(0);
+        let (rows, tasks) = (
+            Shared(rows.as_mut_ptr()),
+            Tasks::new(factors.len().div_ceil(GROUP)),
+        );
+        let work = || {
+            while let Some(task) = tasks.take() {
+                for (row, factor) in factors.iter().enumerate().skip(task * GROUP).take(GROUP) {
+                    // SAFETY: the row lies within `rows`, and is this task's alone.
+                    let row =
+                        unsafe { std::slice::from_raw_parts_mut(rows.at(row * width), width) };
+                    row.iter_mut().for_each(|value| *value *= factor);
+                }
+            }
+        };
+        if factors.len() <= GROUP {
+            work()
+        } else {
+            team::run(self.threads, |_| work())
+        }
+    }
+
     /// How many rows were taken in, which must have been for this layout.
     fn inputs_for(&self, matrix: &Projection) -> usize {
         let (format, columns, rows) = self.taken.expect("the input comes first");
@@ -240,7 +264,12 @@ impl<'k> Phase<'k> {
     fn new(experts: &'k [Range<usize>], rows: usize, runs: &'k mut Runs) -> Self {
         // Tokens that fill several tiles are read again for each task, so those get long ones.
         let rows_per_task = if experts.iter().all(|pairs| pairs.len() <= TILE_TOKENS) {
-            GROUP
+            // Two groups where there are plenty, since taking a task stalls the reads under way.
+            if experts.len() * rows >= 8 * GROUP * runs.threads() {
+                2 * GROUP
+            } else {
+                GROUP
+            }
         } else {
             let cuts = (runs.threads() * TASKS_PER_THREAD).div_ceil(experts.len());
             rows.div_ceil(cuts)

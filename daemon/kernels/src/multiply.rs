@@ -15,7 +15,7 @@ use crate::simd::{Avx2, Avx512, Rows, Simd, Values};
 /// Rows whose lanes are added up together.
 const TILE_ROWS: usize = 8;
 /// How far ahead weights are asked for. The CPU's own prefetcher stops at each page's end.
-const AHEAD: usize = 2048;
+const AHEAD: usize = 4096;
 const CACHE_LINE: usize = 64;
 const LARGEST_BLOCK: usize = Format::Q8_0.row_bytes(BLOCK);
 

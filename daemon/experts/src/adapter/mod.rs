@@ -49,7 +49,7 @@ pub(crate) struct Link {
 
 /// A part of the engine's graph. Each view has an id of its own, so that a GPU can replay it.
 enum Parsed {
-    Region(Region, sys::ggml_cgraph),
+    Region(Box<Region>, sys::ggml_cgraph),
     Dense(Operation),
     /// For the wrapped GPU, or one thread of the CPU.
     Forwarded(sys::ggml_cgraph),
@@ -211,7 +211,7 @@ impl Link {
         {
             if let Some(layer) = layer {
                 parsed.push(Parsed::Region(
-                    Region::parse(&nodes[range.clone()], layer, &dispatcher.weights)?,
+                    Region::parse(&nodes[range.clone()], layer, &dispatcher.weights)?.into(),
                     view(range),
                 ));
                 continue;
@@ -275,8 +275,12 @@ impl Adapter {
                 && self.wrapped.is_none()
                 && link.dispatcher.borrow().is_some() =>
             {
-                (Operation::of(operation).is_some()
-                    || (link.runs_light && dense::is_light(operation)))
+                match Operation::of(operation) {
+                    Some(Operation::Product(_) | Operation::Attention(_)) => true,
+                    // These could as well be another device's, next to a layer on the host.
+                    Some(Operation::RowFactors(_)) => link.runs_light,
+                    None => link.runs_light && dense::is_light(operation),
+                }
                 .then_some(true)
             }
             None => None,

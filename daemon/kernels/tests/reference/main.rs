@@ -318,6 +318,26 @@ fn a_plain_matrix_agrees_with_float64() {
 }
 
 #[test]
+fn each_row_gets_its_own_factor() {
+    let random = &mut SmallRng::seed_from_u64(2);
+    for (_, kernels) in every_set(2) {
+        for count in [0, 3, 70] {
+            let (mut rows, factors) = (
+                floats(count * 13, -1.0..1.0, random),
+                floats(count, 0.0..1.0, random),
+            );
+            let expected: Vec<f32> = rows
+                .iter()
+                .enumerate()
+                .map(|(index, value)| value * factors[index / 13])
+                .collect();
+            kernels.scale_rows(&mut rows, &factors);
+            assert_eq!(rows, expected);
+        }
+    }
+}
+
+#[test]
 fn the_largest_values_do_not_overflow() {
     for (format, sign) in Format::ALL
         .into_iter()
