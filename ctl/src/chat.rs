@@ -39,7 +39,15 @@ struct Conversation<'a> {
 
 impl Chat {
     pub async fn run(self, client: &Client, output: Output) -> Result<(), Failure> {
-        let model = commands::load(client, &self.model, output).await?.name;
+        let limited = client.without_control().await;
+        let (client, model) = match &limited {
+            // The first request loads the model.
+            Some(client) => (client, self.model),
+            None => (
+                client,
+                commands::load(client, &self.model, output).await?.name,
+            ),
+        };
         let request = json!({
             "model": model,
             "stream": !output.json,

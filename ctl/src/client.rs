@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_api::control::{ErrorBody, Update};
-use berth_api::folders::{CONTROL_SOCKET, Folders};
+use berth_api::folders::{API_SOCKET, CONTROL_SOCKET, Folders};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1;
@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::Failure;
+use crate::{Failure, access};
 
 /// The daemon reports its state at once, even during a load.
 const PROMPT_REPLY: Duration = Duration::from_secs(10);
@@ -44,6 +44,18 @@ impl Client {
                 .map(|folder| folder.join(CONTROL_SOCKET))
                 .collect(),
         }
+    }
+
+    /// For a user who may not control the daemon: the way to its inference socket.
+    pub async fn without_control(&self) -> Option<Self> {
+        for socket in &self.sockets {
+            // A connection that succeeds shows that this user has control.
+            if UnixStream::connect(socket).await.err()?.kind() == ErrorKind::PermissionDenied {
+                let sockets = vec![socket.with_file_name(API_SOCKET)];
+                return Some(Self { sockets });
+            }
+        }
+        None
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, Failure> {
@@ -95,13 +107,13 @@ impl Client {
 
     async fn connect(&self) -> Result<UnixStream, Failure> {
         let mut tried = Vec::new();
-        let mut way_out = "Start berthd, or give its folder with --run-dir";
+        let mut way_out = "Start berthd, or give its folder with --run-dir".to_owned();
         for socket in &self.sockets {
             match UnixStream::connect(socket).await {
                 Ok(stream) => return Ok(stream),
                 Err(error) => {
                     if error.kind() == ErrorKind::PermissionDenied {
-                        way_out = "Run ctl as the user that runs berthd, or as root";
+                        way_out = access::way_in(socket);
                     }
                     tried.push(format!("{} ({})", socket.display(), reason(&error)));
                 }

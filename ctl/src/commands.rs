@@ -5,11 +5,12 @@ use std::{env, fs};
 
 use berth_api::control::{self, ModelRef, Named, PlanRequest, Reloaded, RigFile};
 use berth_api::{HubEnv, ModelStatus, PullRequest, StoredModel, size_text};
+use clap::CommandFactory;
 
 use crate::client::Client;
 use crate::output::{Output, plain};
 use crate::progress::Progress;
-use crate::{Command, Failure, draw_lists, draw_plan, draw_status};
+use crate::{Arguments, Command, Failure, draw_lists, draw_plan, draw_status};
 
 pub async fn run(command: Command, client: &Client, output: Output) -> Result<(), Failure> {
     match command {
@@ -72,6 +73,7 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Result<()
                 _ => changes.join("\n"),
             })?;
         }
+        Command::Manuals { folder } => berth_manuals::write(&Arguments::command(), &folder)?,
         Command::Chat(chat) => chat.run(client, output).await?,
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! Controls `berthd` through its control socket.
 
+mod access;
 mod chat;
 mod client;
 mod commands;
@@ -77,6 +78,9 @@ enum Command {
     Devices,
     /// Read the config again
     Reload,
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,20 +1,20 @@
 //! The command line.
 
 use std::error::Error;
-use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use berth_store::ModelFiles;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use tracing::level_filters::LevelFilter;
 
 use crate::config::Source;
-use crate::daemon;
-use crate::host::{HostLimits, cores};
+use crate::host::HostLimits;
+use crate::logging::{self, Destination};
+use crate::{daemon, lend};
 
 /// Hosts language models that are too big for one GPU.
 #[derive(Parser)]
@@ -54,6 +54,9 @@ enum Command {
     },
     #[command(hide = true)]
     Child,
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
 }
 
 pub fn run() -> ExitCode {
@@ -62,20 +65,10 @@ pub fn run() -> ExitCode {
         log,
         command,
     } = Arguments::parse();
-    let logger = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(log)
-        .with_target(false)
-        // Reporting that the log cannot be written would panic.
-        .log_internal_errors(false);
-    match command {
-        // The supervisor adds the time, and needs the errors whatever it logs itself.
-        Some(Command::Child) => logger
-            .with_max_level(log.max(LevelFilter::ERROR))
-            .without_time()
-            .init(),
-        _ => logger.init(),
-    }
+    let destination = match command {
+        Some(Command::Child) => logging::start_in_child(log),
+        _ => logging::start(log),
+    };
     let outcome = match command {
         None => daemon::run(Source::find(config.as_deref())),
         Some(Command::Check) => check(&Source::find(config.as_deref())),
@@ -83,12 +76,18 @@ pub fn run() -> ExitCode {
             listen,
             device,
             threads,
-        }) => lend(listen, device.as_deref(), threads),
+        }) => lend::run(listen, device.as_deref(), threads),
+        Some(Command::Manuals { folder }) => {
+            berth_manuals::write(&Arguments::command(), &folder).map_err(Into::into)
+        }
         Some(Command::Child) => return child(),
     };
     outcome.map_or_else(
         |error| {
-            eprintln!("berthd: {error}");
+            match destination {
+                Destination::Journal => tracing::error!("{error}"),
+                Destination::StandardError => eprintln!("berthd: {error}"),
+            }
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -116,23 +115,6 @@ fn check(source: &Source) -> Result<(), Box<dyn Error>> {
     for file in files {
         println!("{} is valid.", file.display());
     }
-    Ok(())
-}
-
-fn lend(
-    listen: SocketAddr,
-    device: Option<&str>,
-    threads: Option<u32>,
-) -> Result<(), Box<dyn Error>> {
-    if !listen.ip().is_loopback() {
-        return Err(format!(
-            "{listen} is not a loopback address, and whoever reaches a lent device can run code on \
-             this host. Listen on 127.0.0.1:{}, and come from other hosts through an SSH tunnel",
-            listen.port()
-        )
-        .into());
-    }
-    berth_engine::lend(listen, device, threads.unwrap_or_else(cores))?;
     Ok(())
 }
 

@@ -7,7 +7,6 @@ use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
 use axum::Router;
-use berth_api::folders::{API_SOCKET, CONTROL_SOCKET};
 use berth_store::Store;
 use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,17 +19,18 @@ use crate::core::{Core, Event};
 use crate::host::HostLimits;
 use crate::http::{self, App};
 use crate::reload::Reloader;
-use crate::sockets::RunDir;
+use crate::service;
+use crate::sockets::{self, Sockets};
 use crate::supervisor::Supervisor;
 
 /// How long clients get to read their last bytes, once every worker has ended.
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
 
 pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
+    let passed = sockets::activated()?;
     // Watching starts first, so that no edit falls between the two.
     let watch = Watch::new(source.clone());
     let config = source.read()?;
-    let mut run_dir = RunDir::claim(&config.run_dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir).map_err(|error| {
         let path = config.state_dir.display();
         format!("cannot create {path}: {error}. Set `state_dir` to a folder that this user may write to")
@@ -40,7 +40,7 @@ pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
         .worker_threads(2)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(source, watch, config, &mut run_dir));
+    let outcome = runtime.block_on(serve(source, watch, config, passed));
     // A read from a disk that has hung must not keep the daemon from ending.
     runtime.shutdown_timeout(FLUSH_WAIT);
     outcome
@@ -50,7 +50,7 @@ async fn serve(
     source: Source,
     watch: Watch,
     config: Config,
-    run_dir: &mut RunDir,
+    passed: Vec<UnixListener>,
 ) -> Result<(), Box<dyn Error>> {
     // Whoever sees the sockets may send a signal at once.
     let (mut terminate, mut interrupt) = (
@@ -58,8 +58,12 @@ async fn serve(
         signal(SignalKind::interrupt())?,
     );
     let hang_ups = signal(SignalKind::hangup())?;
-    let (api, control) = (run_dir.listen(API_SOCKET)?, run_dir.listen(CONTROL_SOCKET)?);
-    tracing::info!("listening in {}", config.run_dir.display());
+    let Sockets {
+        api,
+        control,
+        api_outlives_us,
+        run_dir: _claimed,
+    } = Sockets::open(passed, &config.run_dir)?;
 
     let host = HostLimits::read()?;
     host.pin_notes(config.pin_cap)
@@ -82,10 +86,18 @@ async fn serve(
         store,
     };
     let (close, closing) = watch::channel(());
+    // From the first signal on, new clients of such a socket wait in it for the next daemon.
+    let (hand_over, handing_over) = watch::channel(());
+    let api_closing = if api_outlives_us {
+        handing_over
+    } else {
+        closing.clone()
+    };
     let servers = [
-        listen(api, http::api_routes(app.clone()), closing.clone())?,
+        listen(api, http::api_routes(app.clone()), api_closing)?,
         listen(control, http::control_routes(app), closing)?,
     ];
+    tokio::spawn(service::report(supervisor.clone()));
     tokio::spawn(async move {
         loop {
             tokio::select! {
@@ -93,6 +105,8 @@ async fn serve(
                 _ = interrupt.recv() => {}
             }
             tracing::info!("stopping");
+            hand_over.send_replace(());
+            service::report_stopping(&supervisor).await;
             supervisor.tell(Event::Stop);
         }
     });

@@ -10,8 +10,11 @@ mod core;
 mod daemon;
 mod host;
 mod http;
+mod lend;
+mod logging;
 mod preview;
 mod reload;
+mod service;
 mod sockets;
 mod supervisor;
 

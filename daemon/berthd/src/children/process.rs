@@ -59,6 +59,9 @@ impl Child {
             // Ctrl-C must reach only the supervisor, which drains first.
             .process_group(0)
             .kill_on_drop(true);
+        for variable in crate::service::VARIABLES {
+            command.env_remove(variable);
+        }
         let mut process = command.spawn()?;
         let stderr = process.stderr.take().expect("standard error is piped");
 
