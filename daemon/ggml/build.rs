@@ -44,7 +44,7 @@ fn main() {
         .opt_level(1)
         .warnings(false)
         .includes(includes)
-        .file("shim/shim.cpp")
+        .files(["shim/engine.cpp", "shim/chat.cpp"])
         .compile("berth_shim");
 
     let backends = env::var("DEP_LLAMA_BACKENDS_DIR").unwrap_or_default();

@@ -11,8 +11,8 @@ use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
 
 use crate::rig::{
-    Generated, RUNNING, SHAPE, Script, assert_identical, device, errors, lend, placement,
-    with_kernels,
+    Generated, RUNNING, SHAPE, Script, assert_identical, chat_prompt, device, errors, lend,
+    placement, with_kernels,
 };
 
 #[test]
@@ -120,7 +120,10 @@ fn granite_logprobs(
             ..RUNNING
         },
         |placed, context, _| {
-            let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());
+            let (vocab, template) = (
+                placed.model.vocab(),
+                Template::new(&placed.model, None).unwrap(),
+            );
             let mut sampler = Sampler::new(
                 vocab,
                 SamplerOptions {
@@ -142,10 +145,9 @@ fn granite_logprobs(
             // Each sequence's next token and its position.
             let mut next = Vec::new();
             for (sequence, prompt) in (0..).zip(WARM_UP.iter().chain(&UNSEEN)) {
-                let messages = serde_json::json!([{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}]);
                 let (mut tokens, mut batch) = (
                     vocab
-                        .tokenize(&template.render(&messages).unwrap(), true)
+                        .tokenize(&chat_prompt(&template, prompt), true)
                         .unwrap(),
                     Batch::default(),
                 );

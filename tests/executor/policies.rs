@@ -7,7 +7,7 @@ use berth_ggml::{Batch, LoadMode, Template, Token};
 use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
 
-use crate::rig::{RUNNING, placement, with_kernels};
+use crate::rig::{RUNNING, chat_prompt, placement, with_kernels};
 
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
@@ -30,30 +30,46 @@ fn record() -> [Vec<Step>; 2] {
         LoadMode::Map,
         RUNNING,
         |placed, context, executor| {
-            let (vocab, template) = (placed.model.vocab(), Template::of(&placed.model).unwrap());
+            let (vocab, template) = (
+                placed.model.vocab(),
+                Template::new(&placed.model, None).unwrap(),
+            );
             executor.take_trace();
             [&WARM_UP[..], &UNSEEN].map(|prompts| {
-            let mut steps = Vec::new();
-            for prompt in prompts {
-                // A system message keeps today's date out of the prompt.
-                let messages = serde_json::json!([{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}]);
-                let (mut tokens, mut fed) = (vocab.tokenize(&template.render(&messages).unwrap(), true).unwrap(), 0);
-                context.truncate(0, 0);
-                for _ in 0..ANSWER_TOKENS {
-                    let mut batch = Batch::default();
-                    let last = (fed..tokens.len()).map(|at| batch.push(tokens[at], 0, at, at + 1 == tokens.len())).last().unwrap();
-                    context.step(batch).unwrap();
-                    steps.push(executor.take_trace());
-                    let likeliest = context.logits(last).unwrap().iter().zip(0 as Token..).max_by(|a, b| a.0.total_cmp(b.0)).unwrap().1;
-                    if vocab.ends_answer(likeliest) {
-                        break;
+                let mut steps = Vec::new();
+                for prompt in prompts {
+                    let (mut tokens, mut fed) = (
+                        vocab
+                            .tokenize(&chat_prompt(&template, prompt), true)
+                            .unwrap(),
+                        0,
+                    );
+                    context.truncate(0, 0);
+                    for _ in 0..ANSWER_TOKENS {
+                        let mut batch = Batch::default();
+                        let last = (fed..tokens.len())
+                            .map(|at| batch.push(tokens[at], 0, at, at + 1 == tokens.len()))
+                            .last()
+                            .unwrap();
+                        context.step(batch).unwrap();
+                        steps.push(executor.take_trace());
+                        let likeliest = context
+                            .logits(last)
+                            .unwrap()
+                            .iter()
+                            .zip(0 as Token..)
+                            .max_by(|a, b| a.0.total_cmp(b.0))
+                            .unwrap()
+                            .1;
+                        if vocab.ends_answer(likeliest) {
+                            break;
+                        }
+                        fed = tokens.len();
+                        tokens.push(likeliest);
                     }
-                    fed = tokens.len();
-                    tokens.push(likeliest);
                 }
-            }
-            steps
-        })
+                steps
+            })
         },
     )
 }

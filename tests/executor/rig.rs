@@ -7,13 +7,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use berth_engine::load::{Placed, Running};
 use berth_engine::protocol::Tuning;
 use berth_experts::{Executor, HostKernels, Streaming, expert_layer};
-use berth_ggml::{Batch, CacheType, Context, ContextOptions, LoadMode, Model, ModelOptions, Token};
+use berth_ggml::{
+    Batch, CacheType, Context, ContextOptions, Conversation, LoadMode, Model, ModelOptions,
+    Template, Token,
+};
 use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement};
 use berth_store::ModelFiles;
 use berth_test_models::Spec;
 use berth_tests::{Lent, MIB};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use serde_json::json;
 use tempfile::TempDir;
 
 pub const SHAPE: ContextShape = ContextShape {
@@ -223,4 +227,16 @@ pub fn errors(got: &[u32], reference: &[u32], vocabulary: usize) -> Vec<f32> {
         .collect();
     errors.sort_by(f32::total_cmp);
     errors
+}
+
+pub fn chat_prompt(template: &Template, question: &str) -> String {
+    let conversation = Conversation {
+        // A system message keeps today's date out of the prompt.
+        messages: vec![
+            json!({ "role": "system", "content": "Be helpful." }),
+            json!({ "role": "user", "content": question }),
+        ],
+        ..Conversation::default()
+    };
+    template.render(&conversation).unwrap().prompt
 }

@@ -4,12 +4,18 @@
 //! both directions. The first line is a [`Job`]. The child exits when the socket closes. It logs
 //! to standard error, where the engine's last words are found if it aborts.
 
+mod answer;
+mod task;
+
 use std::path::PathBuf;
 
 use berth_api::{PinnedBy, PullRequest};
 pub use berth_experts::HostKernels;
 use berth_plan::{PinDemand, Placement, Usage, Wishes};
 use serde::{Deserialize, Serialize};
+
+pub use self::answer::*;
+pub use self::task::*;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {
@@ -67,7 +73,7 @@ pub struct Tuning {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Requests past `parallel`, or past the context's room, wait in the worker in order.
-    Generate { id: u64, request: Box<Generation> },
+    Start { id: u64, task: Box<Task> },
     /// Nothing more is sent for a cancelled request.
     Cancel { id: u64 },
     /// Answered by one [`Event::Tuned`], in order.
@@ -120,107 +126,4 @@ pub struct CacheStats {
     pub hits: u64,
     /// Experts moved in while serving.
     pub uploads: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Generation {
-    pub prompt: Prompt,
-    /// `None`: until the model stops or the context is full.
-    pub max_tokens: Option<u32>,
-    pub stop: Vec<String>,
-    /// Asks for log-probabilities, with this many alternatives for each token.
-    pub logprobs: Option<u32>,
-    pub sampling: Sampling,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Prompt {
-    /// Goes through the model's template. Control tokens in a message stay text.
-    Chat(Vec<Message>),
-    /// Taken as it is, control tokens included.
-    Text(String),
-    Tokens(Vec<i32>),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
-
-/// A field that is `None` takes the model file's own default, or else berth's.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sampling {
-    pub temperature: Option<f32>,
-    pub top_p: Option<f32>,
-    pub top_k: Option<u32>,
-    pub min_p: Option<f32>,
-    pub repeat_penalty: Option<f32>,
-    pub presence_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
-    pub seed: Option<u64>,
-    pub logit_bias: Vec<(i32, f32)>,
-    /// Keeps going past the model's end-of-text tokens, for benchmarks.
-    pub ignore_eos: bool,
-}
-
-/// A request gets `Refused`, or else `Accepted`, any number of `Text`, and `Done` or `Failed`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Answer {
-    Refused(Refusal),
-    /// The prompt is valid and fits. The request may still wait for its turn.
-    Accepted,
-    /// Whole characters, never part of a stop string.
-    Text {
-        text: String,
-        logprobs: Vec<TokenLogprobs>,
-    },
-    Done {
-        finish: Finish,
-        usage: TokenUsage,
-    },
-    Failed(String),
-}
-
-/// The request's own fault.
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-pub enum Refusal {
-    #[error(
-        "the prompt has {prompt} tokens and the model's context holds {context}, answer included. \
-         Shorten the prompt, or raise `context` for this model"
-    )]
-    TooLong { prompt: u64, context: u32 },
-    #[error("{0}")]
-    Invalid(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Finish {
-    /// The model ended its answer, or wrote a stop string.
-    Stop,
-    /// `max_tokens` or the context ran out.
-    Length,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TokenUsage {
-    pub prompt: u32,
-    /// The part of the prompt that was still in the cache.
-    pub cached: u32,
-    pub completion: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TokenLogprobs {
-    pub chosen: Logprob,
-    /// Likeliest first.
-    pub top: Vec<Logprob>,
-}
-
-/// From the model's own distribution, before any sampling setting.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Logprob {
-    /// The token's bytes, which may be part of a character.
-    pub bytes: Vec<u8>,
-    pub logprob: f32,
 }

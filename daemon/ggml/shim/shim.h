@@ -20,19 +20,45 @@ void berth_each_memory_use(const struct llama_context * context,
                                          size_t compute),
                            void * user);
 
+// Whether each token attends only to those before it.
+bool berth_is_causal(const struct llama_model * model);
+
+// How the model's file says that its tokens' states become one embedding.
+enum llama_pooling_type berth_pooling(const struct llama_model * model);
+
 // Writes what llama_tokenize returns to `count`. False if it threw.
 bool berth_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length, llama_token * tokens,
-                    int32_t room, bool parse_control, int32_t * count);
+                    int32_t room, bool add_control, bool parse_control, int32_t * count);
+
+// The calls below take and give JSON, whose fields are those of the Rust types beside their callers.
+// One that fails returns null or false, and gives the cause to the sink.
 
 struct berth_template;
 
-// Null, with the cause in the sink, if the model's template does not parse.
-struct berth_template * berth_template_new(const struct llama_model * model, berth_text_sink sink, void * user);
+// An empty source means the model's own.
+struct berth_template * berth_template_new(const struct llama_model * model, const char * source,
+                                           berth_text_sink sink, void * user);
 void berth_template_free(struct berth_template * chat);
-
-// Takes OpenAI's list of messages. The sink gets the prompt if this returns true, else the cause.
-bool berth_template_render(const struct berth_template * chat, const char * messages_json, berth_text_sink sink,
+bool berth_template_has_tools(const struct berth_template * chat);
+bool berth_template_render(const struct berth_template * chat, const char * conversation, berth_text_sink sink,
                            void * user);
+
+struct berth_parser;
+
+struct berth_parser * berth_parser_new(const char * format, berth_text_sink sink, void * user);
+void berth_parser_free(struct berth_parser * parser);
+bool berth_parser_parse(const struct berth_parser * parser, const char * text, size_t length, bool partial,
+                        berth_text_sink sink, void * user);
+
+struct llama_grammar;
+
+struct llama_grammar * berth_grammar_new(const struct llama_vocab * vocab, const char * format, berth_text_sink sink,
+                                         void * user);
+void berth_grammar_free(struct llama_grammar * grammar);
+// Lowers to minus infinity each candidate that cannot come next.
+void berth_grammar_apply(const struct llama_grammar * grammar, llama_token_data_array * candidates);
+// False if the token cannot come next. The engine aborts on such a token if it ends an answer.
+bool berth_grammar_accept(struct llama_grammar * grammar, llama_token token);
 
 #ifdef __cplusplus
 }

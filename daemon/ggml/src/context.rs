@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use crate::runtime::failure;
-use crate::{BufferType, Model, Result, Token, sys};
+use crate::{BufferType, Embedder, Model, Result, Token, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheType {
@@ -55,7 +55,7 @@ pub struct Batch {
 
 impl Batch {
     /// Returns the token's index, by which its logits are asked for. At most one token of each
-    /// sequence may want logits.
+    /// sequence may want logits, unless the model takes whole inputs.
     pub fn push(
         &mut self,
         token: Token,
@@ -87,14 +87,28 @@ pub struct Context<'m> {
 
 impl<'m> Context<'m> {
     pub fn new(model: &'m Model, options: &ContextOptions) -> Result<Self> {
-        let cache = options.cache.raw();
+        let (cache, whole_inputs) = (options.cache.raw(), model.takes_whole_inputs());
+        // SAFETY: the model is live.
+        let pooling_type = match unsafe { sys::berth_pooling(model.raw()) } {
+            // An encoder whose file does not say is pooled as most of its kind are.
+            sys::LLAMA_POOLING_TYPE_UNSPECIFIED | sys::LLAMA_POOLING_TYPE_NONE if whole_inputs => {
+                sys::LLAMA_POOLING_TYPE_MEAN
+            }
+            own => own,
+        };
         let parameters = sys::llama_context_params {
             n_ctx: options.context,
             n_batch: options.batch,
             n_ubatch: options.batch,
             n_seq_max: options.sequences,
             // Room for a whole batch's logits would be most of the compute buffer.
-            n_outputs_max: options.sequences,
+            n_outputs_max: if whole_inputs {
+                options.batch
+            } else {
+                options.sequences
+            },
+            embeddings: whole_inputs,
+            pooling_type,
             n_threads: options.threads as i32,
             n_threads_batch: options.threads as i32,
             type_k: cache,
@@ -169,6 +183,37 @@ impl<'m> Context<'m> {
             0 => Ok(()),
             1 => Err(failure("the context has no room for this step")),
             _ => Err(failure("the engine failed in a step")),
+        }
+    }
+
+    /// Runs a step in which every token wants logits, for the sake of [`Self::embedding`].
+    pub fn embed(&mut self, batch: Batch) -> Result<()> {
+        // SAFETY: the context is live.
+        let set = |raw, wanted| unsafe { sys::llama_set_embeddings(raw, wanted) };
+        set(self.raw(), true);
+        let outcome = self.step(batch);
+        set(self.raw(), self.model.takes_whole_inputs());
+        outcome
+    }
+
+    /// The embedding of a sequence whose last token was at `index` of the last [`Self::embed`].
+    pub fn embedding(&self, sequence: u32, index: usize) -> Option<&[f32]> {
+        if self.model.embedder() == Embedder::Score {
+            return None;
+        }
+        // SAFETY: but for a score, the engine returns null or as many values as the model's width,
+        // which only the next step overwrites, and that needs `&mut self`.
+        unsafe {
+            let first = match sys::llama_pooling_type(self.raw()) {
+                sys::LLAMA_POOLING_TYPE_NONE => {
+                    sys::llama_get_embeddings_ith(self.raw(), index as i32)
+                }
+                _ => sys::llama_get_embeddings_seq(self.raw(), sequence as i32),
+            };
+            Some(std::slice::from_raw_parts(
+                NonNull::new(first)?.as_ptr(),
+                self.model.embedding_width(),
+            ))
         }
     }
 

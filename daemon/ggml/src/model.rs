@@ -31,6 +31,17 @@ pub struct ModelOptions {
     pub repack: bool,
 }
 
+/// How a model turns an input into one embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Embedder {
+    /// From the state of its last token, so an input is read in steps like any prompt.
+    LastToken,
+    /// From all its tokens, which have to be in one step. Such a model writes no text.
+    WholeInput,
+    /// As `WholeInput`, but the result is a reranker's score.
+    Score,
+}
+
 #[derive(Debug)]
 pub struct Model(NonNull<sys::llama_model>);
 
@@ -150,6 +161,38 @@ impl Model {
     pub fn window(&self) -> u32 {
         // SAFETY: the model is live.
         unsafe { sys::llama_model_n_swa(self.raw()) as u32 }
+    }
+
+    pub fn embedder(&self) -> Embedder {
+        // SAFETY: the model is live.
+        let (causal, pooling) = unsafe {
+            (
+                sys::berth_is_causal(self.raw()),
+                sys::berth_pooling(self.raw()),
+            )
+        };
+        match pooling {
+            sys::LLAMA_POOLING_TYPE_RANK => Embedder::Score,
+            sys::LLAMA_POOLING_TYPE_MEAN | sys::LLAMA_POOLING_TYPE_CLS => Embedder::WholeInput,
+            _ if causal => Embedder::LastToken,
+            _ => Embedder::WholeInput,
+        }
+    }
+
+    pub fn takes_whole_inputs(&self) -> bool {
+        self.embedder() != Embedder::LastToken
+    }
+
+    /// How many values an embedding has.
+    pub fn embedding_width(&self) -> usize {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_embd_out(self.raw()) as usize }
+    }
+
+    /// The room that a step keeps for each token with an output: logits, even where the model has
+    /// none to give, and an embedding.
+    pub fn output_bytes(&self) -> u64 {
+        ((self.vocab().size() + self.embedding_width()) * size_of::<f32>()) as u64
     }
 
     /// A value of the file's header, as text. Long values are cut.

@@ -92,7 +92,7 @@ impl Sampler {
         }
     }
 
-    /// `None` if the logits hold no number, as after an overflow in the model.
+    /// `None` if every token is ruled out, or a logit is no number, as after an overflow in the model.
     pub fn pick(&mut self, logits: &[f32]) -> Option<Token> {
         if logits
             .iter()
@@ -116,6 +116,11 @@ impl Sampler {
                 self.candidates[index].logit += bias;
             }
         }
+        self.candidates
+            .retain(|candidate| candidate.logit > f32::NEG_INFINITY);
+        if self.candidates.is_empty() {
+            return None;
+        }
         let mut list = sys::llama_token_data_array {
             data: self.candidates.as_mut_ptr(),
             size: self.candidates.len(),
@@ -125,12 +130,16 @@ impl Sampler {
         // SAFETY: `list` describes the candidates, and afterwards `size` entries at `data` are valid.
         unsafe {
             sys::llama_sampler_apply(self.chain, &mut list);
-            let token = std::slice::from_raw_parts(list.data, list.size)
-                .get(list.selected as usize)?
-                .id;
-            sys::llama_sampler_accept(self.chain, token);
-            Some(token)
+            let picked =
+                std::slice::from_raw_parts(list.data, list.size).get(list.selected as usize)?;
+            Some(picked.id)
         }
+    }
+
+    /// Counts a token of the answer towards the penalties.
+    pub fn accept(&mut self, token: Token) {
+        // SAFETY: the chain is live, and takes any token.
+        unsafe { sys::llama_sampler_accept(self.chain, token) }
     }
 }
 

@@ -34,6 +34,10 @@ impl<'m> Vocab<'m> {
         }
     }
 
+    pub(crate) fn raw(self) -> *const sys::llama_vocab {
+        self.raw
+    }
+
     pub fn size(self) -> usize {
         // SAFETY: the vocabulary is live.
         unsafe { sys::llama_vocab_n_tokens(self.raw) as usize }
@@ -64,6 +68,15 @@ impl<'m> Vocab<'m> {
 
     /// Adds no start or end token. Without `parse_control`, control tokens are spelt out as text.
     pub fn tokenize(self, text: &str, parse_control: bool) -> Result<Vec<Token>> {
+        self.tokens_of(text, false, parse_control)
+    }
+
+    /// Plain text, between whichever start and end tokens the model was trained to embed it with.
+    pub fn tokenize_document(self, text: &str) -> Result<Vec<Token>> {
+        self.tokens_of(text, true, false)
+    }
+
+    fn tokens_of(self, text: &str, add_control: bool, parse_control: bool) -> Result<Vec<Token>> {
         let refused = || Error("the model's tokenizer cannot take this text".into());
         let length = i32::try_from(text.len())
             .ok()
@@ -81,6 +94,7 @@ impl<'m> Vocab<'m> {
                     length,
                     tokens.as_mut_ptr(),
                     room,
+                    add_control,
                     parse_control,
                     &mut count,
                 )

@@ -129,7 +129,8 @@ impl<'a> Layout<'a> {
         if host.layers.contains(&sizes.output()) {
             host.weights -= survey.tied;
         }
-        host.buffer += sizes.compute.inputs + survey.logits;
+        host.buffer +=
+            sizes.compute.inputs + survey.logits * sizes.shape.outputs(survey.whole_inputs);
         if executor {
             host.scratch = sizes.scratch;
             if !task.request.wishes.mmap {

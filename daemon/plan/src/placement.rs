@@ -29,6 +29,18 @@ pub struct ContextShape {
     pub batch: u32,
 }
 
+impl ContextShape {
+    /// The most tokens of one step that have an output.
+    pub fn outputs(self, whole_inputs: bool) -> u64 {
+        if whole_inputs {
+            self.batch
+        } else {
+            self.parallel
+        }
+        .into()
+    }
+}
+
 /// How a worker finds a device.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum DeviceAddress {

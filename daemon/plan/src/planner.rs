@@ -67,7 +67,12 @@ impl<'a> Planner<'a> {
             request: self.request,
             margins: self.margins,
             pools: self.pools,
-            sizes: Sizes::new(self.request.survey, self.request.wishes.shape(context))?,
+            sizes: Sizes::new(
+                self.request.survey,
+                self.request
+                    .wishes
+                    .shape(context, self.request.survey.whole_inputs),
+            )?,
         })
     }
 

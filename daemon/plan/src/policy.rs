@@ -95,12 +95,16 @@ impl Default for Wishes {
 
 impl Wishes {
     /// These wishes with the context settled.
-    pub fn shape(&self, context: u32) -> ContextShape {
+    pub fn shape(&self, context: u32, whole_inputs: bool) -> ContextShape {
         ContextShape {
             context,
             parallel: self.parallel,
             kv: self.kv,
-            batch: BATCH.min(context),
+            batch: if whole_inputs {
+                context
+            } else {
+                BATCH.min(context)
+            },
         }
     }
 }

@@ -19,8 +19,10 @@ pub struct Survey {
     pub lazy: u64,
     /// Weights that every place with a layer has a copy of.
     pub common: u64,
-    /// The host's buffer for logits.
+    /// What one token with an output takes of the host's buffer for those.
     pub logits: u64,
+    /// An encoder: a step may hold the whole context, and each of its tokens has an output.
+    pub whole_inputs: bool,
     /// How many experts a token goes through in a layer.
     pub experts_used: u32,
     /// For each KV type that the model can use, at least one. Ordered by context.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use berth_engine::protocol::{Answer, Command, Event, Generation, Job, Load, Tuning};
+use berth_engine::protocol::{Answer, Command, Event, Job, Load, Task, Tuning};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
@@ -19,9 +19,9 @@ pub struct Worker {
 }
 
 enum Order {
-    Generate {
+    Start {
         id: u64,
-        request: Box<Generation>,
+        task: Box<Task>,
         route: Route,
     },
     Cancel {
@@ -52,7 +52,7 @@ impl Worker {
         Self { orders }
     }
 
-    pub fn generate(&self, request: Generation, hold: Hold) -> Answers {
+    pub fn start(&self, task: Task, hold: Hold) -> Answers {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (answers, inbox) = mpsc::unbounded_channel();
@@ -60,9 +60,9 @@ impl Worker {
             answers,
             _hold: hold,
         };
-        self.order(Order::Generate {
+        self.order(Order::Start {
             id,
-            request: Box::new(request),
+            task: Box::new(task),
             route,
         });
         Answers {
@@ -158,9 +158,9 @@ struct Link {
 impl Link {
     fn obey(&mut self, order: Order) {
         let command = match order {
-            Order::Generate { id, request, route } => {
+            Order::Start { id, task, route } => {
                 self.routes.insert(id, route);
-                Command::Generate { id, request }
+                Command::Start { id, task }
             }
             Order::Cancel { id } if self.routes.remove(&id).is_some() => Command::Cancel { id },
             Order::Cancel { .. } => return,
@@ -193,7 +193,9 @@ impl Link {
             Event::Answer { id, answer } => {
                 // A client that has just left has its `Cancel` on the way.
                 let answers = match answer {
-                    Answer::Accepted | Answer::Text { .. } => self.routes.get(&id)?.answers.clone(),
+                    Answer::Accepted { .. } | Answer::Piece { .. } => {
+                        self.routes.get(&id)?.answers.clone()
+                    }
                     _ => self.routes.remove(&id)?.answers,
                 };
                 let _ = answers.send(answer);

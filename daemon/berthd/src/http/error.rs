@@ -76,7 +76,11 @@ impl From<Denial> for ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let code = matches!(refusal, Refusal::TooLong { .. }).then_some("context_length_exceeded");
+        let code = matches!(
+            refusal,
+            Refusal::TooLong { .. } | Refusal::InputTooLong { .. }
+        )
+        .then_some("context_length_exceeded");
         Self {
             code,
             ..Self::new(StatusCode::BAD_REQUEST, refusal)

@@ -1,6 +1,6 @@
 //! The one path from a request to an answer. Each API is a translation onto it.
 
-use berth_engine::protocol::{Answer, Finish, Generation, TokenLogprobs, TokenUsage};
+use berth_engine::protocol::{Answer, Piece, Task, TokenUsage};
 
 use super::ApiError;
 use crate::children::Answers;
@@ -10,62 +10,47 @@ use crate::supervisor::Supervisor;
 #[derive(Debug)]
 pub struct Inference {
     pub model: String,
-    pub generation: Generation,
+    pub task: Task,
 }
 
 /// An answer on its way. Dropping it cancels the request.
-pub struct Answering(Answers);
-
-#[derive(Default)]
-pub struct Text {
-    pub text: String,
-    pub logprobs: Vec<TokenLogprobs>,
+pub struct Answering {
+    answers: Answers,
+    pub prompt_tokens: u32,
 }
 
-pub struct Ending {
-    pub finish: Finish,
-    pub usage: TokenUsage,
-}
-
-pub enum Piece {
-    Text(Text),
-    End(Ending),
+pub enum Progress {
+    Piece { choice: usize, piece: Piece },
+    Done(TokenUsage),
 }
 
 impl Inference {
-    /// Returns once the model is loaded and has accepted the prompt, so that every refusal comes
+    /// Returns once the model is loaded and has accepted the task, so that every refusal comes
     /// before a stream begins.
     pub async fn start(self, supervisor: &Supervisor) -> Result<Answering, ApiError> {
         let granted = supervisor.ask(Ask::Answer { model: self.model }).await?;
         let worker = granted.worker.clone().ok_or(Denial::Stopping)?;
-        let mut answers = worker.generate(self.generation, Box::new(granted));
+        let mut answers = worker.start(self.task, Box::new(granted));
         match answers.next().await {
-            Answer::Accepted => Ok(Answering(answers)),
+            Answer::Accepted { prompt_tokens } => Ok(Answering {
+                answers,
+                prompt_tokens,
+            }),
             other => Err(unwelcome(other)),
         }
     }
 }
 
 impl Answering {
-    /// Nothing follows an end or an error.
-    pub async fn next(&mut self) -> Result<Piece, ApiError> {
-        match self.0.next().await {
-            Answer::Text { text, logprobs } => Ok(Piece::Text(Text { text, logprobs })),
-            Answer::Done { finish, usage } => Ok(Piece::End(Ending { finish, usage })),
+    /// Nothing follows [`Progress::Done`] or an error.
+    pub async fn next(&mut self) -> Result<Progress, ApiError> {
+        match self.answers.next().await {
+            Answer::Piece { choice, piece } => Ok(Progress::Piece {
+                choice: choice as usize,
+                piece,
+            }),
+            Answer::Done { usage } => Ok(Progress::Done(usage)),
             other => Err(unwelcome(other)),
-        }
-    }
-
-    pub async fn whole(mut self) -> Result<(Text, Ending), ApiError> {
-        let mut whole = Text::default();
-        loop {
-            match self.next().await? {
-                Piece::Text(piece) => {
-                    whole.text += &piece.text;
-                    whole.logprobs.extend(piece.logprobs);
-                }
-                Piece::End(ending) => return Ok((whole, ending)),
-            }
         }
     }
 }

@@ -8,8 +8,11 @@ use super::Placed;
 
 /// The host buffer that each step's logits are copied to.
 fn logits_bytes(placed: &Placed) -> u64 {
-    (placed.model.vocab().size() * size_of::<f32>()) as u64
-        * u64::from(placed.placement.shape.parallel)
+    placed.model.output_bytes()
+        * placed
+            .placement
+            .shape
+            .outputs(placed.model.takes_whole_inputs())
 }
 
 pub(super) fn measure(placed: &Placed, context: &Context, held: &Held) -> Usage {

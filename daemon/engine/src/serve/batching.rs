@@ -6,10 +6,12 @@
 
 use std::collections::VecDeque;
 
-use berth_ggml::{Batch, Context, Token, Vocab};
+use berth_ggml::{Batch, Context, Token};
 use berth_plan::ContextShape;
 
+use super::intake::Prepared;
 use super::request::Request;
+use super::tasks::Tasks;
 use crate::protocol::Answer;
 
 /// A request starts only if every running answer could grow by this much.
@@ -27,13 +29,15 @@ struct Sequence {
 
 pub struct Batcher<'m> {
     context: Context<'m>,
-    vocab: Vocab<'m>,
+    /// The model takes each input in one step, and keeps nothing of it.
+    whole_inputs: bool,
     /// In tokens.
     room: usize,
     sequences: Vec<Sequence>,
     /// Oldest first, each with its sequence.
-    running: Vec<(Request, usize)>,
-    waiting: VecDeque<Request>,
+    running: Vec<(Request<'m>, usize)>,
+    waiting: VecDeque<Request<'m>>,
+    tasks: Tasks,
     steps: u64,
 }
 
@@ -43,15 +47,16 @@ pub struct Step {
 }
 
 impl<'m> Batcher<'m> {
-    pub fn new(context: Context<'m>, vocab: Vocab<'m>, shape: ContextShape) -> Self {
+    pub fn new(context: Context<'m>, shape: ContextShape, whole_inputs: bool) -> Self {
         let sequences = (0..shape.parallel).map(|_| Sequence::default()).collect();
         Self {
             context,
-            vocab,
+            whole_inputs,
             room: shape.context as usize,
             sequences,
             running: Vec::new(),
             waiting: VecDeque::new(),
+            tasks: Tasks::default(),
             steps: 0,
         }
     }
@@ -60,19 +65,20 @@ impl<'m> Batcher<'m> {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn enqueue(&mut self, request: Request) {
-        self.waiting.push_back(request);
+    pub fn enqueue(&mut self, id: u64, task: Prepared<'m>) {
+        self.tasks.open(id, task.requests.len(), task.prompt_tokens);
+        self.waiting.extend(task.requests);
     }
 
     pub fn cancel(&mut self, id: u64) {
-        self.running.retain(|(request, _)| request.id != id);
-        self.waiting.retain(|request| request.id != id);
+        self.tasks.close(id);
+        self.drop_closed();
     }
 
     /// Runs one step. There must be a request.
     pub fn step(&mut self, reuse_prefixes: bool) -> berth_ggml::Result<Step> {
         self.steps += 1;
-        if !reuse_prefixes {
+        if !reuse_prefixes || self.whole_inputs {
             self.free_sequences()
                 .into_iter()
                 .for_each(|sequence| self.truncate(sequence, 0));
@@ -80,22 +86,43 @@ impl<'m> Batcher<'m> {
         self.admit();
         self.make_room();
 
-        let (batch, outputs) = self.fill_batch();
-        let mut step = Step {
-            tokens: batch.len(),
-            answers: Vec::new(),
-        };
-        self.context.step(batch)?;
+        let (shares, embeds) = self.shares();
+        let (batch, outputs) = self.fill_batch(&shares);
+        let tokens = batch.len();
+        if embeds {
+            self.context.embed(batch)?;
+        } else {
+            self.context.step(batch)?;
+        }
         let mut outputs = outputs.into_iter();
-        self.running.retain_mut(|(request, _)| {
-            let id = request.id;
-            let say = |answer| step.answers.push((id, answer));
-            !outputs
-                .next()
-                .flatten()
-                .is_some_and(|index| request.advance(self.context.logits(index), self.vocab, say))
+        self.running.retain_mut(|(request, sequence)| {
+            let Some(index) = outputs.next().flatten() else {
+                return true;
+            };
+            let output = match embeds {
+                true => self.context.embedding(*sequence as u32, index),
+                false => self.context.logits(index),
+            };
+            let output = output
+                .ok_or("the model gave no output; it may not be made for this kind of request");
+            let outcome = output.and_then(|output| request.advance(output));
+            !self.tasks.hear(request, outcome)
         });
-        Ok(step)
+        let answers = self.tasks.take_answers();
+        if answers
+            .iter()
+            .any(|(_, answer)| matches!(answer, Answer::Failed(_)))
+        {
+            self.drop_closed();
+        }
+        Ok(Step { tokens, answers })
+    }
+
+    fn drop_closed(&mut self) {
+        self.running
+            .retain(|(request, _)| self.tasks.is_open(request.id));
+        self.waiting
+            .retain(|request| self.tasks.is_open(request.id));
     }
 
     fn free_sequences(&self) -> Vec<usize> {
@@ -132,6 +159,9 @@ impl<'m> Batcher<'m> {
             request
                 .cached
                 .get_or_insert(self.sequences[sequence].tokens.len());
+            // A task's other choices go to the back, so that thousands of inputs hold nobody up.
+            let siblings = self.waiting.iter().take_while(|next| next.id == request.id);
+            self.waiting.rotate_left(siblings.count());
             self.running.push((request, sequence));
         }
     }
@@ -195,40 +225,60 @@ impl<'m> Batcher<'m> {
         }
     }
 
-    /// The batch, and for each running request where its logits will be, if its prompt is all in.
-    fn fill_batch(&mut self) -> (Batch, Vec<Option<usize>>) {
-        let unfed = |(request, sequence): &(Request, usize)| {
-            request.tokens.len() - self.sequences[*sequence].tokens.len()
+    /// How many tokens each running request has in the next step, and whether it makes embeddings.
+    fn shares(&self) -> (Vec<usize>, bool) {
+        let unfed = self.running.iter().map(|(request, sequence)| {
+            (
+                request.tokens.len() - self.sequences[*sequence].tokens.len(),
+                request.embeds(),
+            )
+        });
+        if self.whole_inputs {
+            return (unfed.map(|(count, _)| count).collect(), true);
+        }
+        // Each token of such a step takes room for logits, so an input's last token goes alone.
+        if unfed.clone().any(|state| state == (1, true)) {
+            return (
+                unfed.map(|state| usize::from(state == (1, true))).collect(),
+                true,
+            );
+        }
+        let mut room = self.context.batch_limit();
+        let answering = unfed.clone().filter(|&(count, _)| count == 1).count();
+        let mut for_prompts = match answering {
+            0 => room,
+            _ => (room / PROMPT_SHARE)
+                .max(1)
+                .min(room.saturating_sub(answering)),
         };
-        let unfed: Vec<usize> = self.running.iter().map(unfed).collect();
-        let (limit, answering) = (
-            self.context.batch_limit(),
-            unfed.iter().filter(|&&count| count == 1).count(),
-        );
-        let mut for_prompts = if answering > 0 {
-            (limit / PROMPT_SHARE).max(1)
-        } else {
-            limit
-        };
-        for_prompts = for_prompts.min(limit.saturating_sub(answering));
-
-        let (mut batch, mut outputs) = (Batch::default(), Vec::new());
-        for ((request, index), unfed) in self.running.iter().zip(unfed) {
-            let count = if unfed == 1 {
-                1
-            } else {
-                unfed.min(for_prompts)
+        let shares = unfed.map(|(count, embeds)| {
+            let mut share = 1;
+            if count > 1 {
+                share = (count - usize::from(embeds)).min(for_prompts);
+                for_prompts -= share;
             }
-            .min(limit - batch.len());
-            for_prompts -= if unfed == 1 { 0 } else { count };
+            share = share.min(room);
+            room -= share;
+            share
+        });
+        (shares.collect(), false)
+    }
+
+    /// The batch, and for each running request where its output will be, if its prompt is all in.
+    fn fill_batch(&mut self, shares: &[usize]) -> (Batch, Vec<Option<usize>>) {
+        let (mut batch, mut outputs) = (Batch::default(), Vec::new());
+        for ((request, index), share) in self.running.iter().zip(shares) {
             let (sequence, mut output) = (&mut self.sequences[*index], None);
             sequence.used_at = self.steps;
-            for position in sequence.tokens.len()..sequence.tokens.len() + count {
-                let is_last = position + 1 == request.tokens.len();
-                output =
-                    Some(batch.push(request.tokens[position], *index as u32, position, is_last))
-                        .filter(|_| is_last);
-                sequence.tokens.push(request.tokens[position]);
+            for position in sequence.tokens.len()..sequence.tokens.len() + share {
+                let (token, is_last) = (
+                    request.tokens[position],
+                    position + 1 == request.tokens.len(),
+                );
+                let place =
+                    batch.push(token, *index as u32, position, is_last || self.whole_inputs);
+                output = is_last.then_some(place);
+                sequence.tokens.push(token);
             }
             outputs.push(output);
         }

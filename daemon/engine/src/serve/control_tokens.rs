@@ -6,7 +6,8 @@
 use std::collections::HashSet;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use berth_ggml::{ControlToken, Token};
+use berth_ggml::{ControlToken, Conversation, Token, Vocab};
+use serde_json::Value;
 
 pub struct ControlTokens {
     tokens: Vec<ControlToken>,
@@ -30,8 +31,47 @@ impl ControlTokens {
         }
     }
 
+    pub fn all(&self) -> &[ControlToken] {
+        &self.tokens
+    }
+
+    /// `restore` gives the true text of what lies between two control tokens.
+    pub fn tokenize(
+        &self,
+        vocab: Vocab,
+        text: &str,
+        restore: impl Fn(&str) -> String,
+    ) -> berth_ggml::Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        for (piece, control) in self.split(text) {
+            tokens.extend(vocab.tokenize(&restore(piece), false)?);
+            tokens.extend(control);
+        }
+        Ok(tokens)
+    }
+
+    /// Hides the control tokens in every text that a client has put into the conversation.
+    pub fn disguise(&self, conversation: &mut Conversation) -> Disguise<'_> {
+        let spelt_out = serde_json::to_string(conversation).expect("every key is a string");
+        let disguise = self.disguise_for(&spelt_out);
+        let Conversation {
+            messages,
+            tools,
+            schema,
+            variables,
+            ..
+        } = conversation;
+        let values = messages
+            .iter_mut()
+            .chain(tools)
+            .chain(schema)
+            .chain(variables.values_mut());
+        values.for_each(|value| disguise.hide_within(value));
+        disguise
+    }
+
     /// The text before each control token, with that token, and then the rest.
-    pub fn split<'t>(&self, text: &'t str) -> Vec<(&'t str, Option<Token>)> {
+    fn split<'t>(&self, text: &'t str) -> Vec<(&'t str, Option<Token>)> {
         let (mut pieces, mut start, mut strip) = (Vec::new(), 0, false);
         let from = |piece: &'t str, strip: bool| {
             if strip {
@@ -57,10 +97,10 @@ impl ControlTokens {
         pieces
     }
 
-    pub fn disguise_for<'t>(&self, texts: impl Iterator<Item = &'t str>) -> Disguise<'_> {
+    fn disguise_for(&self, text: &str) -> Disguise<'_> {
         const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
-        let taken: HashSet<char> = texts
-            .flat_map(str::chars)
+        let taken: HashSet<char> = text
+            .chars()
             .filter(|character| PRIVATE_USE.contains(character))
             .collect();
         let mark = match PRIVATE_USE
@@ -79,7 +119,21 @@ impl ControlTokens {
 }
 
 impl Disguise<'_> {
-    pub fn hide(&self, text: &str) -> String {
+    fn hide_within(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.hide(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.hide_within(item)),
+            Value::Object(fields) => {
+                for (key, mut item) in std::mem::take(fields) {
+                    self.hide_within(&mut item);
+                    fields.insert(self.hide(&key), item);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn hide(&self, text: &str) -> String {
         let mut hidden = String::with_capacity(text.len());
         self.control
             .finder
@@ -155,7 +209,7 @@ mod tests {
             &format!("<s>{every_mark}"),
         ] {
             let control = control();
-            let disguise = control.disguise_for([message].into_iter());
+            let disguise = control.disguise_for(message);
             let prompt = format!("<s>{}<s>", disguise.hide(message));
             let pieces: Vec<_> = control
                 .split(&prompt)

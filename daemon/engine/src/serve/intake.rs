@@ -1,23 +1,31 @@
-//! Turns a request into tokens and a sampler, or says what is wrong with it.
+//! Turns a task into requests for the batcher, or says what is wrong with it.
 
-use berth_ggml::{Model, Sampler, SamplerOptions, Template, Token, Vocab};
-use serde_json::json;
+use std::sync::Arc;
 
+use berth_ggml::{Embedder, Model, Sampler, Token, Vocab};
+
+use super::chat::{Chats, Rules};
 use super::control_tokens::ControlTokens;
-use super::request::Request;
-use super::text::TextStream;
-use crate::protocol::{Generation, Message, Prompt, Refusal, Sampling};
+use super::request::{Goal, Request, Writer};
+use super::sampling::Defaults;
+use crate::protocol::{Chat, Generation, Input, Prompt, Refusal, Task};
 
 pub struct Intake<'m> {
+    model: &'m Model,
     vocab: Vocab<'m>,
-    template: berth_ggml::Result<Template>,
+    chats: Chats<'m>,
     control: ControlTokens,
     context: u32,
     /// No prompt of more bytes fits the context, so none is worth tokenising.
     most_bytes: usize,
-    defaults: SamplerOptions,
-    /// The tokens that end an answer.
-    endings: Vec<Token>,
+    defaults: Defaults,
+}
+
+/// A task that is valid and fits.
+pub struct Prepared<'m> {
+    pub prompt_tokens: u32,
+    /// One for each choice.
+    pub requests: Vec<Request<'m>>,
 }
 
 impl From<berth_ggml::Error> for Refusal {
@@ -29,53 +37,78 @@ impl From<berth_ggml::Error> for Refusal {
 impl<'m> Intake<'m> {
     pub fn new(model: &'m Model, context: u32) -> Self {
         let vocab = model.vocab();
-        let tokens = || 0..vocab.size() as Token;
-        let longest_token = tokens()
+        let longest_token = (0..vocab.size() as Token)
             .map(|token| vocab.bytes(token, true).len())
             .max()
             .unwrap_or(0);
-        let recommended = |key: &str, or: f32| {
-            let value = model
-                .metadata(&format!("general.sampling.{key}"))
-                .and_then(|value| value.parse().ok());
-            value
-                .filter(|value: &f32| value.is_finite() && *value >= 0.0)
-                .unwrap_or(or)
+        // An encoder's table of positions ends where its training did.
+        let context = match model.takes_whole_inputs() {
+            true => context.min(model.trained_context()),
+            false => context,
         };
         Self {
+            model,
             vocab,
-            template: Template::of(model),
+            chats: Chats::new(model),
             control: ControlTokens::new(vocab.control_tokens()),
             context,
             most_bytes: context as usize * longest_token.max(1),
-            defaults: SamplerOptions {
-                temperature: recommended("temp", 0.8),
-                top_k: recommended("top_k", 40.0) as u32,
-                top_p: recommended("top_p", 0.95),
-                min_p: recommended("min_p", 0.05),
-                repeat_penalty: Some(recommended("penalty_repeat", 1.0))
-                    .filter(|&penalty| penalty > 0.0)
-                    .unwrap_or(1.0),
-                presence_penalty: 0.0,
-                frequency_penalty: 0.0,
-                seed: 0,
-                logit_bias: Vec::new(),
-                longest_answer: context,
-            },
-            endings: tokens().filter(|&token| vocab.ends_answer(token)).collect(),
+            defaults: Defaults::of(model),
         }
     }
 
-    pub fn prepare(&self, id: u64, generation: Generation) -> Result<Request, Refusal> {
-        let tokens = match generation.prompt {
-            Prompt::Chat(messages) => self.chat(&messages)?,
-            Prompt::Text(text) => {
-                self.check_size(text.len())?;
-                self.tokenize(&text, |piece| piece.to_owned())?
+    pub fn prepare(&mut self, id: u64, task: Task) -> Result<Prepared<'m>, Refusal> {
+        let (prompt_tokens, goals) = match task {
+            Task::Embed { inputs, dimensions } => {
+                let goals = self.embeddings(inputs, dimensions)?;
+                (goals.iter().map(|(tokens, _)| tokens.len()).sum(), goals)
             }
-            Prompt::Tokens(tokens) => tokens,
+            _ if self.model.takes_whole_inputs() => {
+                return Err(Refusal::Invalid(
+                    "this model writes no text. Send its inputs to /v1/embeddings".into(),
+                ));
+            }
+            Task::Generate(generation) => {
+                let goals = self.answers(generation)?;
+                (goals.first().map_or(0, |(tokens, _)| tokens.len()), goals)
+            }
+            Task::Count(chat) => (self.chat(chat)?.0.len(), Vec::new()),
+        };
+        let requests = (0..).zip(goals).map(|(choice, (tokens, goal))| Request {
+            id,
+            choice,
+            tokens,
+            cached: None,
+            goal,
+        });
+        Ok(Prepared {
+            prompt_tokens: prompt_tokens as u32,
+            requests: requests.collect(),
+        })
+    }
+
+    fn answers(&mut self, mut asked: Generation) -> Result<Vec<(Vec<Token>, Goal<'m>)>, Refusal> {
+        let prompt = std::mem::replace(&mut asked.prompt, Prompt::Raw(Input::Tokens(Vec::new())));
+        let (tokens, rules) = match prompt {
+            Prompt::Chat(chat) => {
+                self.check_size(
+                    "the prompt",
+                    chat.messages.iter().map(|it| it.content.len()).sum(),
+                )?;
+                self.chat(*chat)?
+            }
+            Prompt::Raw(Input::Text(text)) => {
+                self.check_size("the prompt", text.len())?;
+                let tokens = self.control.tokenize(self.vocab, &text, str::to_owned)?;
+                (self.with_start(tokens), Rules::default())
+            }
+            Prompt::Raw(Input::Tokens(tokens)) => (tokens, Rules::default()),
         };
         self.check_known("the prompt", tokens.iter().copied())?;
+        self.check_known(
+            "`logit_bias`",
+            asked.sampling.logit_bias.iter().map(|&(token, _)| token),
+        )?;
         if tokens.is_empty() {
             return Err(Refusal::Invalid(
                 "the prompt is empty, and this model has no start token to go on from".into(),
@@ -88,27 +121,87 @@ impl<'m> Intake<'m> {
             prompt: tokens.len() as u64,
             context: self.context,
         })?;
-        let limit = generation
+        let limit = asked
             .max_tokens
-            .map_or(room, |most| room.min(most as usize));
-        let sampler = self.sampler(generation.sampling, limit)?;
-        Ok(Request::new(
-            id,
-            tokens,
-            limit,
-            sampler,
-            TextStream::new(generation.stop),
-            generation.logprobs,
-        ))
+            .map_or(room, |most| room.min(most.max(1) as usize));
+        let rules = Arc::new(rules);
+        let answer = |choice| {
+            let sampler = Sampler::new(
+                self.vocab,
+                self.defaults.options(&asked.sampling, choice, limit),
+            );
+            let writer = Writer::new(self.vocab, rules.clone(), sampler, &asked, limit)?;
+            Ok((tokens.clone(), Goal::Answer(Box::new(writer))))
+        };
+        (0..asked.choices).map(answer).collect()
     }
 
-    fn check_size(&self, bytes: usize) -> Result<(), Refusal> {
+    fn embeddings(
+        &self,
+        inputs: Vec<Input>,
+        dimensions: Option<u32>,
+    ) -> Result<Vec<(Vec<Token>, Goal<'m>)>, Refusal> {
+        if self.model.embedder() == Embedder::Score {
+            return Err(Refusal::Invalid(
+                "this model ranks documents, and makes no embeddings".into(),
+            ));
+        }
+        let full = self.model.embedding_width();
+        let width = dimensions.map_or(full, |count| count as usize);
+        if !(1..=full).contains(&width) {
+            return Err(Refusal::Invalid(format!(
+                "`dimensions` must be from 1 to {full} for this model"
+            )));
+        }
+        let embedding = |(index, input)| {
+            let place = format!("input {index}");
+            let tokens = match input {
+                Input::Text(text) => {
+                    // An encoder's tokenizer drops white space, so bytes say nothing of its tokens.
+                    if !self.model.takes_whole_inputs() {
+                        self.check_size(&place, text.len())?;
+                    }
+                    self.vocab.tokenize_document(&text)?
+                }
+                Input::Tokens(tokens) => tokens,
+            };
+            self.check_known(&place, tokens.iter().copied())?;
+            match tokens.len() {
+                0 => Err(Refusal::Invalid(format!("{place} is empty"))),
+                count if count > self.context as usize => Err(Refusal::InputTooLong {
+                    index,
+                    tokens: count as u64,
+                    context: self.context,
+                }),
+                _ => Ok((tokens, Goal::Embedding(width))),
+            }
+        };
+        inputs.into_iter().enumerate().map(embedding).collect()
+    }
+
+    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Rules), Refusal> {
+        let (tokens, rules) = self.chats.prepare(chat, &self.control)?;
+        Ok((self.with_start(tokens), rules))
+    }
+
+    fn with_start(&self, mut tokens: Vec<Token>) -> Vec<Token> {
+        if let Some(start) = self
+            .vocab
+            .start()
+            .filter(|start| tokens.first() != Some(start))
+        {
+            tokens.insert(0, start);
+        }
+        tokens
+    }
+
+    fn check_size(&self, place: &str, bytes: usize) -> Result<(), Refusal> {
         if bytes <= self.most_bytes {
             return Ok(());
         }
         Err(Refusal::Invalid(format!(
-            "the prompt has {bytes} bytes, more than the model's context of {} tokens can hold. Shorten the \
-             prompt, or raise `context` for this model",
+            "{place} has {bytes} bytes, more than the model's context of {} tokens can hold. Shorten \
+             it, or raise `context` for this model",
             self.context
         )))
     }
@@ -127,70 +220,5 @@ impl<'m> Intake<'m> {
             }
             None => Ok(()),
         }
-    }
-
-    fn chat(&self, messages: &[Message]) -> Result<Vec<Token>, Refusal> {
-        let template = (self.template.as_ref()).map_err(|error| {
-            Refusal::Invalid(format!(
-                "{error}; send a prompt of your own to /v1/completions"
-            ))
-        })?;
-        let texts = || {
-            messages
-                .iter()
-                .flat_map(|message| [message.role.as_str(), &message.content])
-        };
-        self.check_size(texts().map(str::len).sum())?;
-        let disguise = self.control.disguise_for(texts());
-        let hidden = messages.iter().map(|message| json!({"role": disguise.hide(&message.role), "content": disguise.hide(&message.content)}));
-        self.tokenize(&template.render(&hidden.collect())?, |piece| {
-            disguise.reveal(piece)
-        })
-    }
-
-    /// `restore` gives the true text of what lies between two control tokens.
-    fn tokenize(
-        &self,
-        text: &str,
-        restore: impl Fn(&str) -> String,
-    ) -> Result<Vec<Token>, Refusal> {
-        let mut tokens = Vec::new();
-        for (piece, control) in self.control.split(text) {
-            tokens.extend(self.vocab.tokenize(&restore(piece), false)?);
-            tokens.extend(control);
-        }
-        if let Some(start) = self
-            .vocab
-            .start()
-            .filter(|start| tokens.first() != Some(start))
-        {
-            tokens.insert(0, start);
-        }
-        Ok(tokens)
-    }
-
-    fn sampler(&self, asked: Sampling, limit: usize) -> Result<Sampler, Refusal> {
-        self.check_known(
-            "`logit_bias`",
-            asked.logit_bias.iter().map(|&(token, _)| token),
-        )?;
-        let mut logit_bias = asked.logit_bias;
-        if asked.ignore_eos {
-            logit_bias.extend(self.endings.iter().map(|&token| (token, f32::NEG_INFINITY)));
-        }
-        let usual = &self.defaults;
-        let options = SamplerOptions {
-            temperature: asked.temperature.unwrap_or(usual.temperature),
-            top_k: asked.top_k.unwrap_or(usual.top_k),
-            top_p: asked.top_p.unwrap_or(usual.top_p),
-            min_p: asked.min_p.unwrap_or(usual.min_p),
-            repeat_penalty: asked.repeat_penalty.unwrap_or(usual.repeat_penalty),
-            presence_penalty: asked.presence_penalty.unwrap_or(usual.presence_penalty),
-            frequency_penalty: asked.frequency_penalty.unwrap_or(usual.frequency_penalty),
-            seed: asked.seed.unwrap_or_else(rand::random),
-            logit_bias,
-            longest_answer: limit as u32,
-        };
-        Ok(Sampler::new(self.vocab, options))
     }
 }

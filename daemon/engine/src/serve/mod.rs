@@ -4,11 +4,14 @@
 //! a running answer waits for a long step or a long prompt.
 
 mod batching;
+mod chat;
 mod control_tokens;
 mod intake;
 mod logprobs;
 mod report;
 mod request;
+mod sampling;
+mod tasks;
 mod text;
 
 use std::sync::Arc;
@@ -18,19 +21,22 @@ use berth_experts::{Executor, Streaming};
 use berth_ggml::LoadMode;
 
 use self::batching::Batcher;
-use self::intake::Intake;
+use self::intake::{Intake, Prepared};
 use self::report::Reporter;
-use self::request::Request;
+
 use crate::Error;
 use crate::channel::{Inbox, Outbox};
 use crate::load::{Placed, Running};
-use crate::protocol::{Answer, Command, Event, Load, Tuning};
+use crate::protocol::{Answer, Command, Event, Load, TokenUsage, Tuning};
 
 /// The engine's share of the progress bar; the executor has the rest.
 const ENGINE_SHARE: f32 = 0.7;
 
-enum Order {
-    Start(Box<Request>),
+/// The engine walks templates and schemas by recursion.
+const INTAKE_STACK: usize = 64 << 20;
+
+enum Order<'m> {
+    Start(u64, Prepared<'m>),
     Cancel(u64),
 }
 
@@ -80,10 +86,15 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
 
     let shape = load.placement.shape;
     let intake = Intake::new(&placed.model, shape.context);
-    let mut batcher = Batcher::new(context, placed.model.vocab(), shape);
+    let mut batcher = Batcher::new(context, shape, placed.model.takes_whole_inputs());
     let (orders, order_queue) = mpsc::channel();
     std::thread::scope(|scope| {
-        scope.spawn(move || take_in(&intake, &command_queue, &orders, outbox));
+        std::thread::Builder::new()
+            .stack_size(INTAKE_STACK)
+            .spawn_scoped(scope, move || {
+                take_in(intake, &command_queue, &orders, outbox)
+            })
+            .expect("a thread for the intake");
         if let Err(error) = run(&mut batcher, &mut executor, &order_queue, &reporter, outbox) {
             // The scope cannot end while the intake waits for commands.
             drop(executor);
@@ -103,25 +114,38 @@ fn read_commands(mut inbox: Inbox, commands: &Sender<Command>, tunings: &Sender<
     }
 }
 
-fn take_in(intake: &Intake, commands: &Receiver<Command>, orders: &Sender<Order>, outbox: &Outbox) {
+fn take_in<'m>(
+    mut intake: Intake<'m>,
+    commands: &Receiver<Command>,
+    orders: &Sender<Order<'m>>,
+    outbox: &Outbox,
+) {
     for command in commands {
         let order = match command {
-            Command::Generate { id, request } => match intake.prepare(id, *request) {
-                Ok(request) => {
-                    outbox.send(&Event::Answer {
-                        id,
-                        answer: Answer::Accepted,
-                    });
-                    Order::Start(Box::new(request))
-                }
-                Err(refusal) => {
-                    outbox.send(&Event::Answer {
-                        id,
-                        answer: Answer::Refused(refusal),
+            Command::Start { id, task } => {
+                let say = |answer| outbox.send(&Event::Answer { id, answer });
+                let task = match intake.prepare(id, *task) {
+                    Ok(task) => task,
+                    Err(refusal) => {
+                        say(Answer::Refused(refusal));
+                        continue;
+                    }
+                };
+                let prompt = task.prompt_tokens;
+                say(Answer::Accepted {
+                    prompt_tokens: prompt,
+                });
+                if task.requests.is_empty() {
+                    say(Answer::Done {
+                        usage: TokenUsage {
+                            prompt,
+                            ..TokenUsage::default()
+                        },
                     });
                     continue;
                 }
-            },
+                Order::Start(id, task)
+            }
             Command::Cancel { id } => Order::Cancel(id),
             Command::Tune(_) => unreachable!("the reader hands these to the reporter"),
             // Closing the queue is the order to stop.
@@ -131,10 +155,10 @@ fn take_in(intake: &Intake, commands: &Receiver<Command>, orders: &Sender<Order>
     }
 }
 
-fn run(
-    batcher: &mut Batcher,
+fn run<'m>(
+    batcher: &mut Batcher<'m>,
     executor: &mut Executor,
-    orders: &Receiver<Order>,
+    orders: &Receiver<Order<'m>>,
     reporter: &Reporter,
     outbox: &Outbox,
 ) -> Result<(), Error> {
@@ -146,7 +170,7 @@ fn run(
             orders.try_recv()
         };
         match order {
-            Ok(Order::Start(request)) => batcher.enqueue(*request),
+            Ok(Order::Start(id, task)) => batcher.enqueue(id, task),
             Ok(Order::Cancel(id)) => batcher.cancel(id),
             Err(TryRecvError::Disconnected) => return Ok(()),
             Err(TryRecvError::Empty) => {

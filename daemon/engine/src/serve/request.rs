@@ -1,102 +1,125 @@
-//! One request, from its prompt to its last token.
+//! One choice of a task, from its prompt to its last token.
+
+use std::sync::Arc;
 
 use berth_ggml::{Sampler, Token, Vocab};
 
+use super::chat::{Guide, Parts, Rules};
 use super::logprobs;
-use super::text::TextStream;
-use crate::protocol::{Answer, Finish, TokenUsage};
+use crate::protocol::{Finish, Generation, Piece, Refusal};
 
-pub struct Request {
+pub struct Request<'m> {
+    /// The task's.
     pub id: u64,
+    pub choice: u32,
     /// The prompt, then the answer so far.
     pub tokens: Vec<Token>,
     /// How much of the prompt was in the cache when it first had a turn.
     pub cached: Option<usize>,
-    prompt: usize,
-    /// The most tokens of the answer.
-    limit: usize,
-    sampler: Sampler,
-    text: TextStream,
-    alternatives: Option<u32>,
+    pub goal: Goal<'m>,
 }
 
-impl Request {
-    pub fn new(
-        id: u64,
-        tokens: Vec<Token>,
-        limit: usize,
-        sampler: Sampler,
-        text: TextStream,
-        alternatives: Option<u32>,
-    ) -> Self {
-        Self {
-            id,
-            prompt: tokens.len(),
-            tokens,
-            cached: None,
-            limit,
-            sampler,
-            text,
-            alternatives,
-        }
-    }
+pub enum Goal<'m> {
+    Answer(Box<Writer<'m>>),
+    /// Of this many values.
+    Embedding(usize),
+}
 
+/// Picks an answer's tokens, and says what they spell.
+pub struct Writer<'m> {
+    vocab: Vocab<'m>,
+    rules: Arc<Rules>,
+    sampler: Sampler,
+    guide: Guide<'m>,
+    parts: Parts,
+    alternatives: Option<u32>,
+    /// The most tokens of the answer.
+    limit: usize,
+    pub written: usize,
+}
+
+impl Request<'_> {
     /// How many more tokens the answer may have.
     pub fn tokens_left(&self) -> usize {
-        self.prompt + self.limit - self.tokens.len()
+        match &self.goal {
+            Goal::Answer(writer) => writer.limit - writer.written,
+            Goal::Embedding(_) => 0,
+        }
     }
 
-    /// Picks the next token and says what there is to say. Returns whether the request is over.
-    pub fn advance(
+    pub fn embeds(&self) -> bool {
+        matches!(self.goal, Goal::Embedding(_))
+    }
+
+    /// Takes the logits after its last token, or its embedding.
+    pub fn advance(&mut self, output: &[f32]) -> Result<Vec<Piece>, &'static str> {
+        match &mut self.goal {
+            Goal::Answer(writer) => writer.write(output, &mut self.tokens),
+            Goal::Embedding(width) => Ok(vec![Piece::Embedding(of_length_one(&output[..*width])?)]),
+        }
+    }
+}
+
+impl<'m> Writer<'m> {
+    pub fn new(
+        vocab: Vocab<'m>,
+        rules: Arc<Rules>,
+        sampler: Sampler,
+        asked: &Generation,
+        limit: usize,
+    ) -> Result<Self, Refusal> {
+        Ok(Self {
+            vocab,
+            sampler,
+            guide: Guide::new(rules.clone(), vocab)?,
+            parts: Parts::new(rules.clone(), asked.stop.clone()),
+            rules,
+            alternatives: asked.logprobs,
+            limit,
+            written: 0,
+        })
+    }
+
+    pub fn reasoning_tokens(&self) -> u32 {
+        self.guide.reasoning_tokens()
+    }
+
+    fn write(
         &mut self,
-        logits: Option<&[f32]>,
-        vocab: Vocab,
-        mut say: impl FnMut(Answer),
-    ) -> bool {
-        if self.tokens_left() == 0 {
-            say(self.done(Finish::Length));
-            return true;
-        }
-        let Some((logits, token)) =
-            logits.and_then(|logits| Some((logits, self.sampler.pick(logits)?)))
-        else {
-            say(Answer::Failed(
-                "the model gave no usable logits; its file may be damaged, or not a text generator"
-                    .into(),
-            ));
-            return true;
+        logits: &[f32],
+        tokens: &mut Vec<Token>,
+    ) -> Result<Vec<Piece>, &'static str> {
+        let picked = self.guide.pick(&mut self.sampler, logits)?;
+        tokens.extend(picked);
+        self.written += usize::from(picked.is_some());
+        let Some(token) = picked.filter(|&token| !self.vocab.ends_answer(token)) else {
+            return self.parts.push(&[], None, Some(Finish::End));
         };
-        self.tokens.push(token);
-
-        let (mut text, mut logprobs, mut stopped) =
-            (String::new(), Vec::new(), vocab.ends_answer(token));
-        if !stopped {
-            (text, stopped) = self.text.push(&vocab.bytes(token, false));
-            logprobs.extend(
-                self.alternatives
-                    .map(|count| logprobs::of(logits, token, count as usize, vocab)),
-            );
-        }
-        let finish = if stopped {
-            Some(Finish::Stop)
-        } else {
-            (self.tokens_left() == 0).then_some(Finish::Length)
-        };
-        if finish.is_some() {
-            text += &self.text.finish();
-        }
-        if !text.is_empty() || !logprobs.is_empty() {
-            say(Answer::Text { text, logprobs });
-        }
-        finish.map(|finish| say(self.done(finish))).is_some()
+        let bytes = self.rules.spell(token, self.vocab);
+        self.sampler.accept(token);
+        self.guide.accept(token, &bytes)?;
+        let logprobs = self
+            .alternatives
+            .map(|count| logprobs::of(logits, token, count as usize, self.vocab));
+        self.parts.push(
+            &bytes,
+            logprobs,
+            (self.written >= self.limit).then_some(Finish::Length),
+        )
     }
+}
 
-    fn done(&self, finish: Finish) -> Answer {
-        let usage = TokenUsage {
-            prompt: self.prompt as u32,
-            cached: self.cached.unwrap_or(0) as u32,
-            completion: (self.tokens.len() - self.prompt) as u32,
-        };
-        Answer::Done { finish, usage }
+fn of_length_one(values: &[f32]) -> Result<Vec<f32>, &'static str> {
+    let length = values
+        .iter()
+        .map(|&value| f64::from(value).powi(2))
+        .sum::<f64>()
+        .sqrt();
+    if !length.is_normal() {
+        return Err("the model gave no usable embedding; its file may be damaged");
     }
+    Ok(values
+        .iter()
+        .map(|&value| (f64::from(value) / length) as f32)
+        .collect())
 }

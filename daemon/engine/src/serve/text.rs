@@ -18,8 +18,8 @@ impl TextStream {
         }
     }
 
-    /// The text that can be sent now, and whether a stop string has ended the answer.
-    pub fn push(&mut self, bytes: &[u8]) -> (String, bool) {
+    /// The text that can be sent now, and the stop string that has ended the answer, if one has.
+    pub fn push(&mut self, bytes: &[u8]) -> (String, Option<String>) {
         self.partial.extend(bytes);
         let unfinished = self
             .partial
@@ -37,12 +37,12 @@ impl TextStream {
         let found = self.stops.iter().filter_map(|stop| {
             self.held
                 .find(stop)
-                .map(|start| (start + stop.len(), start))
+                .map(|start| (start + stop.len(), start, stop))
         });
-        if let Some((_, start)) = found.min() {
+        if let Some((_, start, stop)) = found.min() {
             self.held.truncate(start);
             self.partial.clear();
-            return (std::mem::take(&mut self.held), true);
+            return (std::mem::take(&mut self.held), Some(stop.clone()));
         }
         let begins_a_stop = |&start: &usize| {
             self.stops
@@ -55,7 +55,7 @@ impl TextStream {
             .map(|(start, _)| start)
             .find(begins_a_stop)
             .unwrap_or(self.held.len());
-        (self.held.drain(..keep_from).collect(), false)
+        (self.held.drain(..keep_from).collect(), None)
     }
 
     /// What was held back, once no more tokens will come.
@@ -77,7 +77,7 @@ mod tests {
         for token in tokens {
             let (text, stopped) = stream.push(token);
             sent += &text;
-            if stopped {
+            if stopped.is_some() {
                 return (sent + &stream.finish(), true);
             }
         }
@@ -106,8 +106,8 @@ mod tests {
     #[test]
     fn text_is_held_only_while_it_could_begin_a_stop_string() {
         let mut stream = TextStream::new(vec!["END".into(), String::new()]);
-        assert_eq!(stream.push(b"the EN"), ("the ".into(), false));
-        assert_eq!(stream.push(b"Vy E"), ("ENVy ".into(), false));
-        assert_eq!(stream.push(b"ND."), (String::new(), true));
+        assert_eq!(stream.push(b"the EN"), ("the ".into(), None));
+        assert_eq!(stream.push(b"Vy E"), ("ENVy ".into(), None));
+        assert_eq!(stream.push(b"ND."), (String::new(), Some("END".into())));
     }
 }

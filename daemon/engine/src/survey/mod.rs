@@ -49,10 +49,10 @@ pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
         model = lay_out(&files, &stand_ins, layers)?;
     }
 
-    let logits = model.vocab().size() * size_of::<f32>();
     Ok(Survey {
         trained_context: model.trained_context(),
-        logits: logits as u64 * u64::from(wishes.parallel),
+        logits: model.output_bytes(),
+        whole_inputs: model.takes_whole_inputs(),
         experts_used: most(&files, "expert_used_count"),
         samples: samples::take(&model, &stand_ins, layers as usize, wishes)?,
         ..weights::sort(&model, &stand_ins, layers as usize)

@@ -58,7 +58,7 @@ pub fn take(
 }
 
 fn measure(model: &Model, stand_ins: &StandIns, wishes: &Wishes, tokens: u32) -> Result<Measured> {
-    let options = context_options(wishes.shape(tokens), 1);
+    let options = context_options(wishes.shape(tokens, model.takes_whole_inputs()), 1);
     let uses = Context::new(model, &options)?.memory_use();
     let state = stand_ins.layers.take_state();
     let on = |device: Device| {

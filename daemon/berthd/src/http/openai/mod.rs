@@ -13,10 +13,11 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use self::reply::Writer;
+use self::reply::{Ending, Text, Writer};
 use self::request::{Api, Call};
-use super::inference::{Answering, Piece};
+use super::inference::{Answering, Progress};
 use super::{ApiError, App, read_json};
+use berth_engine::protocol::{Finish, Piece};
 
 pub async fn models(State(app): State<App>) -> Result<Json<Value>, ApiError> {
     let models = app.supervisor.look(|core| core.list()).await?.into_iter();
@@ -40,12 +41,38 @@ pub async fn completion(State(app): State<App>, request: Request) -> Result<Resp
 
 async fn answer(app: &App, call: Call) -> Result<Response, ApiError> {
     let mut writer = Writer::new(&call);
-    let answering = call.inference.start(&app.supervisor).await?;
+    let mut answering = call.inference.start(&app.supervisor).await?;
     if call.stream {
         return Ok(event_stream(writer, answering));
     }
-    let (text, ending) = answering.whole().await?;
-    Ok(Json(writer.whole(&text, &ending)).into_response())
+    let mut whole = Text::default();
+    loop {
+        match next(&mut answering).await? {
+            Ok(text) => {
+                whole.text += &text.text;
+                whole.logprobs.extend(text.logprobs);
+            }
+            Err(ending) => return Ok(Json(writer.whole(&whole, &ending)).into_response()),
+        }
+    }
+}
+
+async fn next(answering: &mut Answering) -> Result<Result<Text, Ending>, ApiError> {
+    let mut finish = Finish::End;
+    loop {
+        match answering.next().await? {
+            Progress::Piece {
+                piece: Piece::Text { text, logprobs },
+                ..
+            } => return Ok(Ok(Text { text, logprobs })),
+            Progress::Piece {
+                piece: Piece::Finish(why),
+                ..
+            } => finish = why,
+            Progress::Piece { .. } => {}
+            Progress::Done(usage) => return Ok(Err(Ending { finish, usage })),
+        }
+    }
 }
 
 /// A stream that cannot finish ends in an error event, and without `[DONE]`.
@@ -54,9 +81,9 @@ fn event_stream(writer: Writer, answering: Answering) -> Response {
     let opening = stream::iter(writer.opening().map(event));
     let rest = stream::unfold(Some((writer, answering)), move |state| async move {
         let (mut writer, mut answering) = state?;
-        Some(match answering.next().await {
-            Ok(Piece::Text(text)) => (event(writer.chunk(&text)), Some((writer, answering))),
-            Ok(Piece::End(ending)) => {
+        Some(match next(&mut answering).await {
+            Ok(Ok(text)) => (event(writer.chunk(&text)), Some((writer, answering))),
+            Ok(Err(ending)) => {
                 let closing: String = writer.closing(&ending).into_iter().map(event).collect();
                 (closing + "data: [DONE]\n\n", None)
             }

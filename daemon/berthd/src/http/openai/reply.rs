@@ -2,11 +2,21 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use berth_engine::protocol::{Finish, Logprob, TokenLogprobs, TokenUsage};
+use berth_engine::protocol::{Finish, Logprob, Task, TokenLogprobs, TokenUsage};
 use serde_json::{Map, Value, json};
 
 use super::request::{Api, Call};
-use crate::http::inference::{Ending, Text};
+
+#[derive(Default)]
+pub struct Text {
+    pub text: String,
+    pub logprobs: Vec<TokenLogprobs>,
+}
+
+pub struct Ending {
+    pub finish: Finish,
+    pub usage: TokenUsage,
+}
 
 pub struct Writer {
     api: Api,
@@ -33,7 +43,7 @@ impl Writer {
                 "created": SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
                 "model": call.inference.model,
             }),
-            with_logprobs: call.inference.generation.logprobs.is_some(),
+            with_logprobs: matches!(&call.inference.task, Task::Generate(asked) if asked.logprobs.is_some()),
             include_usage: call.include_usage,
             offset: 0,
         }
@@ -48,7 +58,7 @@ impl Writer {
             Api::Completion => ("text", json!(text.text)),
         };
         let logprobs = self.logprobs(&text.logprobs);
-        let mut whole = self.with_choice(content, logprobs, Some(ending.finish));
+        let mut whole = self.with_choice(content, logprobs, Some(ending.finish.clone()));
         whole["usage"] = usage(ending.usage);
         whole
     }
@@ -72,7 +82,7 @@ impl Writer {
             Api::Chat => ("delta", json!({})),
             Api::Completion => ("text", json!("")),
         };
-        let mut chunks = vec![self.with_choice(nothing, Value::Null, Some(ending.finish))];
+        let mut chunks = vec![self.with_choice(nothing, Value::Null, Some(ending.finish.clone()))];
         if self.include_usage {
             let mut last = self.head.clone();
             last["choices"] = json!([]);
@@ -89,8 +99,8 @@ impl Writer {
         finish: Option<Finish>,
     ) -> Value {
         let finish = finish.map(|finish| match finish {
-            Finish::Stop => "stop",
             Finish::Length => "length",
+            _ => "stop",
         });
         let mut reply = self.head.clone();
         reply["choices"] =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_engine::protocol::{Generation, Message, Prompt, Sampling};
+use berth_engine::protocol::{Chat, Generation, Input, Message, Prompt, Role, Sampling, Task};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -69,6 +69,7 @@ impl Call {
         };
         let generation = Generation {
             prompt,
+            choices: 1,
             max_tokens,
             logprobs,
             stop: stop(&mut fields)?,
@@ -85,7 +86,10 @@ impl Call {
         fields.finish(&HARMLESS)?;
         Ok(Self {
             api,
-            inference: Inference { model, generation },
+            inference: Inference {
+                model,
+                task: Task::Generate(generation),
+            },
             stream,
             include_usage,
         })
@@ -98,14 +102,17 @@ fn messages(fields: &mut Fields) -> Result<Prompt, ApiError> {
         .into_iter()
         .enumerate()
         .map(|(index, value)| message(fields.inner(&format!("messages[{index}]"), value)?));
-    Ok(Prompt::Chat(messages.collect::<Result<_, _>>()?))
+    Ok(Prompt::Chat(Box::new(Chat {
+        messages: messages.collect::<Result<_, _>>()?,
+        ..Chat::default()
+    })))
 }
 
 fn message(mut fields: Fields) -> Result<Message, ApiError> {
     let role = match fields.require::<String>("role", "a string")?.as_str() {
-        "system" | "developer" => "system",
-        "user" => "user",
-        "assistant" => "assistant",
+        "system" | "developer" => Role::System,
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
         _ => return Err(fields.fault("role", "must be system, developer, user or assistant")),
     };
     let content = match fields.take_value("content") {
@@ -117,13 +124,14 @@ fn message(mut fields: Fields) -> Result<Message, ApiError> {
                 .map(|(index, part)| text_part(fields.inner(&format!("content[{index}]"), part)?));
             parts.collect::<Result<Vec<_>, _>>()?.join("\n")
         }
-        None if role == "assistant" => String::new(),
+        None if role == Role::Assistant => String::new(),
         _ => return Err(fields.fault("content", "must be a string, or a list of text parts")),
     };
     fields.finish(&[])?;
     Ok(Message {
-        role: role.into(),
+        role,
         content,
+        ..Message::default()
     })
 }
 
@@ -149,8 +157,8 @@ fn prompt(fields: &mut Fields) -> Result<Prompt, ApiError> {
         }
     };
     Ok(match given {
-        Given::Text(text) => Prompt::Text(text),
-        Given::Tokens(tokens) => Prompt::Tokens(tokens),
+        Given::Text(text) => Prompt::Raw(Input::Text(text)),
+        Given::Tokens(tokens) => Prompt::Raw(Input::Tokens(tokens)),
     })
 }
 
@@ -240,7 +248,10 @@ mod tests {
         };
         let body = body.as_object_mut().unwrap();
         body.extend(extra.as_object().unwrap().clone());
-        Call::parse(api, body.clone()).map(|call| call.inference.generation)
+        Call::parse(api, body.clone()).map(|call| match call.inference.task {
+            Task::Generate(asked) => asked,
+            other => panic!("{other:?}"),
+        })
     }
 
     #[test]
@@ -323,12 +334,12 @@ mod tests {
             "n": 1, "tools": [], "tool_choice": "auto", "stop": "", "user": "u", "seed": null,
         });
         let generation = parse(Api::Chat, extra).unwrap();
-        let Prompt::Chat(messages) = generation.prompt else {
+        let Prompt::Chat(chat) = generation.prompt else {
             panic!("not a chat")
         };
         assert_eq!(
-            (&*messages[0].role, &*messages[0].content),
-            ("system", "a\nb")
+            (chat.messages[0].role, &*chat.messages[0].content),
+            (Role::System, "a\nb")
         );
         assert_eq!((generation.stop.len(), generation.max_tokens), (0, None));
     }
@@ -345,8 +356,9 @@ mod tests {
             stop,
             logprobs,
             sampling,
+            ..
         } = parse(Api::Completion, extra).unwrap();
-        assert!(matches!(prompt, Prompt::Tokens(tokens) if tokens == [1, 2]));
+        assert!(matches!(prompt, Prompt::Raw(Input::Tokens(tokens)) if tokens == [1, 2]));
         assert_eq!(
             (max_tokens, logprobs, stop),
             (Some(7), Some(3), vec!["x".into()])

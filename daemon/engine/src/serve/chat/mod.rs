@@ -1,0 +1,283 @@
+//! Turns a conversation into a prompt, and into the rules that its answer keeps to.
+
+mod guide;
+mod parts;
+mod pattern;
+mod schema;
+
+use std::collections::HashSet;
+
+use berth_ggml::{
+    Calls, Conversation, Format, Grammar, Model, Parser, Template, Token, Trigger, Vocab,
+};
+use serde_json::{Value, json};
+
+pub use self::guide::Guide;
+pub use self::parts::Parts;
+use super::control_tokens::ControlTokens;
+use crate::protocol::{Chat, Message, Refusal, Role, Tool, ToolChoice};
+
+/// What all answers to one conversation keep to.
+#[derive(Default)]
+pub struct Rules {
+    format: Format,
+    /// `None` where an answer is only ever text.
+    parser: Option<Parser>,
+    /// The control tokens that mark an answer's parts.
+    marks: HashSet<Token>,
+    /// The other control tokens. A grammar would take them for their spelling, and they have none.
+    unspelt: HashSet<Token>,
+    /// Where a call is required, the ways in which one begins.
+    call_openings: Vec<String>,
+    single_call: bool,
+    reasoning_budget: Option<u32>,
+    end_of_reasoning: Vec<Token>,
+}
+
+pub struct Chats<'m> {
+    model: &'m Model,
+    /// The latest template, with its source unless it is the model's own.
+    template: Option<(Option<String>, berth_ggml::Result<Template>)>,
+}
+
+impl<'m> Chats<'m> {
+    pub fn new(model: &'m Model) -> Self {
+        Self {
+            model,
+            template: None,
+        }
+    }
+
+    pub fn prepare(
+        &mut self,
+        chat: Chat,
+        control: &ControlTokens,
+    ) -> Result<(Vec<Token>, Rules), Refusal> {
+        let vocab = self.model.vocab();
+        let template = self.template(chat.template.as_deref())?;
+        let asked = conversation(&chat, template)?;
+
+        let mut shown = asked.clone();
+        let disguise = control.disguise(&mut shown);
+        // No grammar is built from the tools as the model sees them, so they may hold any keyword.
+        shown.calls = Calls::None;
+        let rendered = template.render(&shown)?;
+        let tokens = control.tokenize(vocab, &rendered.prompt, |text| disguise.reveal(text))?;
+
+        let mut rules = Rules {
+            single_call: !asked.several_calls,
+            reasoning_budget: chat.reasoning.budget,
+            ..Rules::default()
+        };
+        let constrained = asked.calls != Calls::None || asked.schema.is_some();
+        // The answer is held to the true text of a schema or of its own beginning, not to a disguise.
+        rules.format = if !constrained && !asked.continues {
+            rendered.format
+        } else {
+            let enforced = Conversation {
+                tools: callable(&chat)?,
+                ..asked
+            };
+            rules.call_openings = call_openings(template, &enforced)?;
+            enforced_format(template, &enforced)?
+        };
+        rules.derive(constrained, vocab, control)?;
+        Ok((tokens, rules))
+    }
+
+    fn template(&mut self, source: Option<&str>) -> Result<&Template, Refusal> {
+        self.template.take_if(|(held, _)| held.as_deref() != source);
+        let parse = || (source.map(str::to_owned), Template::new(self.model, source));
+        let (_, template) = self.template.get_or_insert_with(parse);
+        template.as_ref().map_err(|error| {
+            Refusal::Invalid(format!(
+                "{error}. Set `chat_template` for this model, or send a prompt of your own to \
+                 /v1/completions"
+            ))
+        })
+    }
+}
+
+impl Rules {
+    fn derive(
+        &mut self,
+        constrained: bool,
+        vocab: Vocab,
+        control: &ControlTokens,
+    ) -> Result<(), Refusal> {
+        let format = &self.format;
+        let tags = || {
+            let reasoning = format
+                .reasoning_ends
+                .iter()
+                .chain([&format.reasoning_start]);
+            let all = format.marks.iter().chain(&format.stops).chain(reasoning);
+            all.filter(|tag| !tag.is_empty())
+        };
+        for token in control
+            .all()
+            .iter()
+            .filter(|it| !vocab.ends_answer(it.token))
+        {
+            if tags().any(|tag| tag.contains(&token.text)) {
+                self.marks.insert(token.token);
+            } else {
+                self.unspelt.insert(token.token);
+            }
+        }
+        if constrained || tags().next().is_some() {
+            self.parser = Some(Parser::new(format)?);
+        }
+        if let Some(end) = format.reasoning_ends.first() {
+            self.end_of_reasoning = control.tokenize(vocab, end, str::to_owned)?;
+        }
+        Ok(())
+    }
+
+    /// What a token adds to the answer.
+    pub fn spell(&self, token: Token, vocab: Vocab) -> Vec<u8> {
+        vocab.bytes(token, self.marks.contains(&token))
+    }
+
+    fn grammar<'m>(&self, vocab: Vocab<'m>) -> Result<Option<Grammar<'m>>, Refusal> {
+        Grammar::new(vocab, &self.format).map_err(|cause| {
+            Refusal::Invalid(format!(
+                "no answer can be held to this schema or these tools: {cause}"
+            ))
+        })
+    }
+}
+
+/// The conversation as the model is to see it.
+fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, Refusal> {
+    let refuse = |problem: &str| Err(Refusal::Invalid(problem.into()));
+    let calls = match chat.tool_choice {
+        ToolChoice::None => Calls::None,
+        ToolChoice::Auto if chat.tools.is_empty() => Calls::None,
+        ToolChoice::Auto => Calls::Auto,
+        _ if chat.tools.is_empty() => {
+            return refuse("`tool_choice` requires a call, and there are no `tools`");
+        }
+        _ => Calls::Required,
+    };
+    let is_about_tools =
+        |message: &Message| message.role == Role::Tool || !message.tool_calls.is_empty();
+    if (calls != Calls::None || chat.messages.iter().any(is_about_tools)) && !template.has_tools() {
+        return refuse(
+            "the model's chat template has no tools. Leave out `tools` and their messages, or set \
+             `chat_template` for this model to one that has them",
+        );
+    }
+    if calls == Calls::Auto && chat.schema.is_some() {
+        return refuse(
+            "an answer cannot be left to choose between `tools` and the schema of `response_format`. \
+             Set `tool_choice` to none or to required",
+        );
+    }
+    // An answer that has to be a call has no text for a schema to hold.
+    let schema = chat.schema.as_ref().filter(|_| calls == Calls::None);
+    let schema = schema.map(|schema| schema::enforce(schema, "the response's schema", "answer"));
+
+    let mut variables = chat.variables.clone();
+    if let Some(effort) = &chat.reasoning.effort {
+        variables.insert("reasoning_effort".into(), effort.as_str().into());
+    }
+    // These would put text into the prompt behind the back of the request's own fields.
+    if let Some(name) = ["messages", "tools"]
+        .iter()
+        .find(|&&name| variables.contains_key(name))
+    {
+        return refuse(&format!(
+            "`chat_template_kwargs` cannot set `{name}`. Use the request's own field"
+        ));
+    }
+    let thinks = variables.remove("enable_thinking") != Some(json!(false));
+    // A model that is shown no tools calls none.
+    let tools = chat.tools.iter().filter(|_| calls != Calls::None);
+    Ok(Conversation {
+        messages: chat.messages.iter().map(message).collect(),
+        continues: chat.continues,
+        tools: tools
+            .map(|tool| function(tool, tool.parameters.clone()))
+            .collect(),
+        calls,
+        several_calls: !chat.single_call && !matches!(chat.tool_choice, ToolChoice::Named(_)),
+        schema: schema.transpose()?,
+        reasons: thinks && chat.reasoning.budget != Some(0),
+        variables,
+    })
+}
+
+fn message(message: &Message) -> Value {
+    let calls = message.tool_calls.iter().map(|call| {
+        json!({ "type": "function", "id": call.id, "function": { "name": call.name, "arguments": call.arguments } })
+    });
+    json!({
+        "role": message.role,
+        "content": message.content,
+        "name": message.name.as_deref().unwrap_or(""),
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls.collect::<Value>(),
+        "tool_call_id": message.tool_call_id.as_deref().unwrap_or(""),
+    })
+}
+
+fn function(tool: &Tool, parameters: Value) -> Value {
+    json!({ "type": "function", "function": { "name": tool.name, "description": tool.description, "parameters": parameters } })
+}
+
+/// The tools that the answer may call, each with as much of its schema as a grammar can hold.
+fn callable(chat: &Chat) -> Result<Vec<Value>, Refusal> {
+    let may_call = |tool: &&Tool| match &chat.tool_choice {
+        ToolChoice::None => false,
+        ToolChoice::Named(name) => tool.name == *name,
+        ToolChoice::Auto | ToolChoice::Required => true,
+    };
+    let tools = chat.tools.iter().filter(may_call).enumerate();
+    let tools = tools.map(|(index, tool)| Ok(function(tool, schema::of_tool(tool, index)?)));
+    let tools = tools.collect::<Result<Vec<_>, Refusal>>()?;
+    match &chat.tool_choice {
+        ToolChoice::Named(name) if tools.is_empty() => Err(Refusal::Invalid(format!(
+            "`tool_choice` names {name:?}, which is not among the `tools`"
+        ))),
+        _ => Ok(tools),
+    }
+}
+
+fn enforced_format(template: &Template, enforced: &Conversation) -> Result<Format, Refusal> {
+    let format = template.render(enforced)?.format;
+    let unbound = |what| {
+        Err(Refusal::Invalid(format!(
+            "the model's chat template gives no way to hold an answer to {what}. Leave that out, or \
+             set another `chat_template` for this model"
+        )))
+    };
+    match enforced.calls {
+        _ if format.binds_whole_answer() => Ok(format),
+        Calls::Required => unbound("`tool_choice`"),
+        _ if enforced.schema.is_some() => unbound("the schema of `response_format`"),
+        _ => Ok(format),
+    }
+}
+
+/// The grammar for a required call lets any text come first, with which a model that would rather
+/// not call fills its whole answer. What begins a call is told only where calls are optional.
+fn call_openings(template: &Template, enforced: &Conversation) -> Result<Vec<String>, Refusal> {
+    if enforced.calls != Calls::Required || enforced.continues {
+        return Ok(Vec::new());
+    }
+    let optional = Conversation {
+        calls: Calls::Auto,
+        ..enforced.clone()
+    };
+    let triggers = template.render(&optional)?.format.triggers;
+    if triggers.is_empty() {
+        // A call is then bare JSON.
+        return Ok(vec!["{".into()]);
+    }
+    let words = triggers.into_iter().map(|trigger| match trigger {
+        Trigger::Word(word) => Some(word.trim_ascii_start().to_owned()),
+        Trigger::Pattern(_) => None,
+    });
+    Ok(words.collect::<Option<_>>().unwrap_or_default())
+}
