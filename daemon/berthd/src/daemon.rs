@@ -6,18 +6,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
-use axum::Router;
 use berth_store::Store;
 use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+
 use tokio::time::timeout;
 
 use crate::config::{Config, Source, Watch};
 use crate::core::{Core, Event};
 use crate::host::HostLimits;
-use crate::http::{self, App};
+use crate::http::{self, App, Connections, Doors};
 use crate::reload::Reloader;
 use crate::service;
 use crate::sockets::{self, Sockets};
@@ -28,6 +27,7 @@ const FLUSH_WAIT: Duration = Duration::from_secs(2);
 
 pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
     let passed = sockets::activated()?;
+    http::raise_descriptor_limit()?;
     // Watching starts first, so that no edit falls between the two.
     let watch = Watch::new(source.clone());
     let config = source.read()?;
@@ -70,11 +70,13 @@ async fn serve(
         .iter()
         .for_each(|note| tracing::warn!("{note}"));
     let store = Store::new(&config.state_dir);
-    let (supervisor, core) = Supervisor::start(Core::new(config, host, Instant::now()));
+    let (doors, port, terms) = Doors::new(&config);
+    let (supervisor, core) = Supervisor::start(Core::new(config.clone(), host, Instant::now()));
     supervisor.read_store(&store);
     let reloads = Reloader {
         source,
         host,
+        doors: doors.clone(),
         store: store.clone(),
         supervisor: supervisor.clone(),
     }
@@ -84,6 +86,7 @@ async fn serve(
         supervisor: supervisor.clone(),
         reloads,
         store,
+        terms: terms.clone(),
     };
     let (close, closing) = watch::channel(());
     // From the first signal on, new clients of such a socket wait in it for the next daemon.
@@ -93,9 +96,14 @@ async fn serve(
     } else {
         closing.clone()
     };
+    let on = |routes, closing| Connections::new(routes, terms.clone(), closing);
+    let socket = tokio::net::UnixListener::from_std;
+    let port = tokio::spawn(port.serve(on(http::port_routes(app.clone()), closing.clone())));
+    doors.follow(&config).await?;
     let servers = [
-        listen(api, http::api_routes(app.clone()), api_closing)?,
-        listen(control, http::control_routes(app), closing)?,
+        tokio::spawn(on(http::api_routes(app.clone()), api_closing).serve(socket(api)?)),
+        tokio::spawn(on(http::control_routes(app), closing).serve(socket(control)?)),
+        port,
     ];
     tokio::spawn(service::report(supervisor.clone()));
     tokio::spawn(async move {
@@ -118,16 +126,4 @@ async fn serve(
         tracing::warn!("some clients were still connected");
     }
     Ok(())
-}
-
-fn listen(
-    socket: UnixListener,
-    routes: Router,
-    mut closing: watch::Receiver<()>,
-) -> std::io::Result<JoinHandle<std::io::Result<()>>> {
-    let server = axum::serve(tokio::net::UnixListener::from_std(socket)?, routes);
-    let closed = async move { drop(closing.changed().await) };
-    Ok(tokio::spawn(
-        server.with_graceful_shutdown(closed).into_future(),
-    ))
 }

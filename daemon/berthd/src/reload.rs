@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::config::{Config, ModelConfig, Setup, Source, Watch};
 use crate::core::{Applicant, Ask, Core, Denial, Event, Ledger, Loaded, Reply, Subject, WorkerId};
 use crate::host::HostLimits;
+use crate::http::Doors;
 use crate::preview;
 use crate::supervisor::Supervisor;
 
@@ -21,6 +22,7 @@ pub struct Reloads {
 pub struct Reloader {
     pub source: Source,
     pub host: HostLimits,
+    pub doors: Doors,
     pub store: Store,
     pub supervisor: Supervisor,
 }
@@ -95,15 +97,18 @@ impl Reloader {
             }
         }
         let unaffected = self.unaffected(&config, affected).await?;
-        match self
+        self.doors.follow(&config).await.map_err(Denial::Failed)?;
+        let outcome = self
             .supervisor
             .ask(Ask::Reconfigure {
                 config: Box::new(config),
                 unaffected,
             })
-            .await?
-            .reply
-        {
+            .await;
+        if outcome.is_err() {
+            self.doors.follow(&now).await.map_err(Denial::Failed)?;
+        }
+        match outcome?.reply {
             Reply::Reconfigured(changes) => Ok(changes),
             other => unreachable!("a new config was answered with {other:?}"),
         }

@@ -1,13 +1,16 @@
 //! The keys as they are written, their defaults, and the checks that span several of them.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use berth_engine::protocol::HostKernels;
+use berth_engine::protocol::{HostKernels, Sampling};
 use berth_plan::{ContextWish, DeviceId, HOST, KvType, Policy, Strategy, Wishes};
 use serde::{Deserialize, Deserializer};
 
+use super::clients::{self, Listen, RequestDefaults};
 use super::layers::{Fault, Layers, suggest};
 use super::values::{Amount, Count, Size, Time, parsed};
 use super::{
@@ -23,6 +26,8 @@ pub const DEFAULT_HOST_BUDGET: Amount = Amount::Percent(90.0);
 struct Keys {
     run_dir: Option<PathBuf>,
     state_dir: Option<PathBuf>,
+    listen: Option<String>,
+    api_key_file: Option<PathBuf>,
     host: HostKeys,
     limits: LimitKeys,
     devices: BTreeMap<String, DeviceKeys>,
@@ -43,6 +48,8 @@ struct LimitKeys {
     queue: Option<Count<65536>>,
     wait: Option<Time>,
     stop: Option<Time>,
+    slow_request: Option<Time>,
+    slow_reader: Option<Time>,
 }
 
 #[derive(Deserialize)]
@@ -90,6 +97,16 @@ struct ModelKeys {
     mmap: Option<bool>,
     load: Option<LoadMode>,
     idle_unload: Option<Time>,
+    #[serde(default)]
+    aliases: Vec<String>,
+    chat_template: Option<String>,
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<u32>,
+    min_p: Option<f32>,
+    repeat_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
 }
 
 fn context<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ContextWish, D::Error> {
@@ -103,6 +120,18 @@ impl Config {
             .resolve(source)
             .map_err(|fault| layers.locate(fault))
     }
+}
+
+/// The files that keys name and whose text is part of the config, whether or not they are there.
+pub(super) fn named_files(layers: &Layers, source: &Source) -> Result<Vec<PathBuf>, ConfigError> {
+    let keys: Keys = layers.extract()?;
+    let templates = keys
+        .models
+        .values()
+        .filter_map(|model| clients::template_file(model.chat_template.as_ref()?, source));
+    Ok(templates
+        .chain(keys.api_key_file.map(|file| source.resolve(&file)))
+        .collect())
 }
 
 impl Keys {
@@ -126,11 +155,14 @@ impl Keys {
                     "give the path of a GGUF file",
                 ));
             }
-            models.insert(
-                name.clone(),
-                keys.resolve(source.resolve(&keys.path), policy, &hardware),
-            );
+            let model = ModelConfig {
+                defaults: Arc::new(keys.request_defaults(name, source)?),
+                ..keys.resolve(source.resolve(&keys.path), policy, &hardware)
+            };
+            models.insert(name.clone(), model);
         }
+        let aliases = self.aliases()?;
+        let key_file = self.api_key_file.map(|file| source.resolve(&file));
         let folder =
             |given: Option<PathBuf>, default| source.resolve(given.as_ref().unwrap_or(default));
         let time = |given: Option<Time>, seconds| {
@@ -139,15 +171,40 @@ impl Keys {
         Ok(Config {
             run_dir: folder(self.run_dir, &source.folders.run_dir),
             state_dir: folder(self.state_dir, &source.folders.state_dir),
+            listen: Listen::resolve(self.listen.as_deref(), key_file)?,
             pin_cap: self.host.pin_cap.unwrap_or(DEFAULT_PIN_CAP),
             hardware,
             limits: Limits {
                 queue: self.limits.queue.map_or(256, |count| count.0 as usize),
                 wait: time(self.limits.wait, 10),
                 stop: time(self.limits.stop, 30),
+                // With no time at all, not even `ctl` would get through.
+                slow_request: time(self.limits.slow_request, 60).max(Duration::from_secs(1)),
+                slow_reader: time(self.limits.slow_reader, 600).max(Duration::from_secs(1)),
             },
             models,
+            aliases,
         })
+    }
+
+    fn aliases(&self) -> Result<BTreeMap<String, String>, Fault> {
+        let mut aliases = BTreeMap::new();
+        for (name, keys) in &self.models {
+            let fault = |problem| Fault::new(&["models", name, "aliases"], problem);
+            for alias in &keys.aliases {
+                if !is_name(alias) {
+                    return Err(fault(NAME_RULE.into()));
+                }
+                let owner = self.models.get_key_value(alias).map(|(owner, _)| owner);
+                if let Some(owner) = owner.or(aliases.get(alias)) {
+                    return Err(fault(format!(
+                        "{alias:?} is a name of the model {owner:?} already"
+                    )));
+                }
+                aliases.insert(alias.clone(), name.clone());
+            }
+        }
+        Ok(aliases)
     }
 
     fn hardware(&self) -> Result<Hardware, Fault> {
@@ -194,11 +251,17 @@ impl Keys {
     }
 }
 
+const NAME_RULE: &str =
+    "a name cannot be empty, have spaces at its ends, or hold control characters";
+
 /// Names end up in logs and tables.
+fn is_name(name: &str) -> bool {
+    !name.is_empty() && name.trim() == name && !name.contains(char::is_control)
+}
+
 fn check_name(table: &str, name: &str) -> Result<(), Fault> {
-    if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
-        let problem = "a name cannot be empty, have spaces at its ends, or hold control characters";
-        return Err(Fault::new(&[table, name], problem));
+    if !is_name(name) {
+        return Err(Fault::new(&[table, name], NAME_RULE));
     }
     Ok(())
 }
@@ -288,7 +351,50 @@ impl ModelKeys {
             },
             load: self.load.unwrap_or_default(),
             idle_unload: self.idle_unload.map(|time| time.0),
+            defaults: Arc::default(),
         }
+    }
+
+    fn request_defaults(&self, name: &str, source: &Source) -> Result<RequestDefaults, Fault> {
+        let fault = |key, problem| Fault::new(&["models", name, key], problem);
+        let within = |key, given: Option<f32>, range: RangeInclusive<f32>| match given {
+            Some(number) if !range.contains(&number) => Err(fault(
+                key,
+                format!("{number} is not from {} to {}", range.start(), range.end()),
+            )),
+            _ => Ok(given),
+        };
+        let template = self
+            .chat_template
+            .as_ref()
+            .map(|given| clients::template(given, source));
+        Ok(RequestDefaults {
+            template: template
+                .transpose()
+                .map_err(|problem| fault("chat_template", problem))?,
+            sampling: Sampling {
+                temperature: within("temperature", self.temperature, Sampling::TEMPERATURE)?,
+                top_p: within("top_p", self.top_p, Sampling::SHARE)?,
+                top_k: self.top_k,
+                min_p: within("min_p", self.min_p, Sampling::SHARE)?,
+                repeat_penalty: within(
+                    "repeat_penalty",
+                    self.repeat_penalty,
+                    Sampling::REPEAT_PENALTY,
+                )?,
+                presence_penalty: within(
+                    "presence_penalty",
+                    self.presence_penalty,
+                    Sampling::PENALTY,
+                )?,
+                frequency_penalty: within(
+                    "frequency_penalty",
+                    self.frequency_penalty,
+                    Sampling::PENALTY,
+                )?,
+                ..Sampling::default()
+            },
+        })
     }
 }
 

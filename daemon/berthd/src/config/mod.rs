@@ -1,5 +1,6 @@
 //! The config: read from its layers, checked, and with every default filled in.
 
+mod clients;
 mod keys;
 mod layers;
 mod rig;
@@ -11,12 +12,14 @@ mod watch;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_engine::protocol::HostKernels;
 use berth_plan::{ContextWish, DeviceId, Policy, Wishes};
 use serde::Deserialize;
 
+pub use clients::{Listen, RequestDefaults};
 pub use layers::{ConfigError, suggest};
 pub use rig::Rig;
 pub use source::Source;
@@ -27,10 +30,13 @@ pub use watch::Watch;
 pub struct Config {
     pub run_dir: PathBuf,
     pub state_dir: PathBuf,
+    pub listen: Option<Listen>,
     pub pin_cap: Amount,
     pub hardware: Hardware,
     pub limits: Limits,
     pub models: BTreeMap<String, ModelConfig>,
+    /// Each with the name of its model.
+    pub aliases: BTreeMap<String, String>,
 }
 
 /// What the operator says about the machine.
@@ -55,6 +61,10 @@ pub struct Limits {
     pub wait: Duration,
     /// How long running requests may go on once the daemon is told to stop.
     pub stop: Duration,
+    /// How long a client may take to send a request's head, and again its body.
+    pub slow_request: Duration,
+    /// How long a client may leave its answer unread.
+    pub slow_reader: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +73,7 @@ pub struct ModelConfig {
     pub pinning: Pinning,
     pub load: LoadMode,
     pub idle_unload: Option<Duration>,
+    pub defaults: Arc<RequestDefaults>,
 }
 
 /// The settings that a worker cannot change once it runs.

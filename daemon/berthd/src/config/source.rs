@@ -8,7 +8,7 @@ use berth_api::folders::Folders;
 use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::layers::{Layers, VARIABLE_PREFIX};
-use super::{Config, ConfigError};
+use super::{Config, ConfigError, keys};
 
 #[derive(Clone, Debug)]
 pub struct Source {
@@ -86,6 +86,15 @@ impl Source {
     }
 
     pub fn read(&self) -> Result<Config, ConfigError> {
+        Config::from_layers(&self.layers()?, self)
+    }
+
+    /// Templates and keys, which are read with the config.
+    pub fn named_files(&self) -> Result<Vec<PathBuf>, ConfigError> {
+        keys::named_files(&self.layers()?, self)
+    }
+
+    fn layers(&self) -> Result<Layers, ConfigError> {
         let mut layers = Layers::default();
         for file in self.files()? {
             let text = fs::read_to_string(&file).map_err(|error| unreadable(&file, &error))?;
@@ -94,7 +103,7 @@ impl Source {
         for (name, value) in &self.variables {
             layers = layers.with_variable(name, value);
         }
-        Config::from_layers(&layers, self)
+        Ok(layers)
     }
 
     /// A path from the config, as an absolute one.

@@ -102,7 +102,9 @@ fn every_key_is_read() {
         Limits {
             queue: 8,
             wait: second,
-            stop: 2 * second
+            stop: 2 * second,
+            slow_request: 60 * second,
+            slow_reader: 600 * second
         }
     );
     let devices = &config.hardware.devices;
@@ -110,6 +112,7 @@ fn every_key_is_read() {
     assert_eq!(devices["big"].budget, Some(Amount::Bytes(22 * GIB)));
     assert_eq!(devices["cuda:1"].id.to_string(), "cuda:1");
     let expected = ModelConfig {
+        defaults: Default::default(),
         setup: Setup {
             path: "/etc/berth/models/qwen.gguf".into(),
             wishes: Wishes {

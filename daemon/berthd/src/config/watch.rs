@@ -50,6 +50,7 @@ impl Watch {
     fn watcher(&self) -> notify::Result<RecommendedWatcher> {
         let drop_ins = self.source.drop_in_folder();
         let mut paths = self.source.files().unwrap_or_default();
+        paths.extend(self.source.named_files().unwrap_or_default());
         paths.extend([self.source.file().to_owned(), drop_ins.clone()]);
         let routes: BTreeSet<PathBuf> = paths.iter().flat_map(|path| route_to(path)).collect();
         // Events name a folder as it was first watched, so each goes by its real path.

@@ -83,6 +83,20 @@ impl Core {
                 config.limits != self.config.limits,
                 "The limits have changed.".into(),
             ),
+            (
+                config.aliases != self.config.aliases,
+                "The aliases have changed.".into(),
+            ),
+            (
+                config.listen != self.config.listen,
+                match &config.listen {
+                    Some(listen) => format!(
+                        "Clients with a current key are served on {}.",
+                        listen.address
+                    ),
+                    None => "No port is open any more.".into(),
+                },
+            ),
         ];
         self.config = config;
         self.config_error = None;

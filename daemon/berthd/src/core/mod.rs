@@ -5,6 +5,7 @@
 //! from the state alone, so the order in which things happen makes no special cases.
 
 mod admission;
+mod aliases;
 mod callers;
 mod catalogue;
 mod events;

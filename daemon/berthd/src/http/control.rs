@@ -166,6 +166,7 @@ async fn resolve(app: &App, ModelRef { model, folder }: ModelRef) -> Result<Targ
         .components()
         .collect();
     let is_path = model.contains('/') || model.to_lowercase().ends_with(".gguf") || path.is_file();
+    let model = app.supervisor.look(|core| core.real_name(model)).await?;
     let find = move |core: &Core| match core.model_config(&model) {
         Some(config) => Ok(Target {
             config: config.clone(),

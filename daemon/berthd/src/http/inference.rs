@@ -27,8 +27,16 @@ pub enum Progress {
 impl Inference {
     /// Returns once the model is loaded and has accepted the task, so that every refusal comes
     /// before a stream begins.
-    pub async fn start(self, supervisor: &Supervisor) -> Result<Answering, ApiError> {
-        let granted = supervisor.ask(Ask::Answer { model: self.model }).await?;
+    pub async fn start(mut self, supervisor: &Supervisor) -> Result<Answering, ApiError> {
+        let (model, defaults) = supervisor
+            .look(|core| {
+                let model = core.real_name(self.model);
+                let defaults = core.request_defaults(&model);
+                (model, defaults)
+            })
+            .await?;
+        defaults.fill_in(&mut self.task);
+        let granted = supervisor.ask(Ask::Answer { model }).await?;
         let worker = granted.worker.clone().ok_or(Denial::Stopping)?;
         let mut answers = worker.start(self.task, Box::new(granted));
         match answers.next().await {

@@ -1,43 +1,76 @@
-//! The routes of the two sockets.
+//! The routes of the two sockets and the port.
 
+mod body;
+mod connections;
 mod control;
 mod error;
 mod fields;
 mod inference;
 mod openai;
+mod port;
 mod pull;
 
-use axum::extract::{Request, State};
+use std::net::SocketAddr;
+
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use berth_store::Store;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
+use self::body::read_json;
+pub use self::connections::{Connections, raise_descriptor_limit};
 use self::error::ApiError;
+pub use self::port::Doors;
+use crate::config::{Limits, Listen};
 use crate::core::Denial;
 use crate::reload::Reloads;
 use crate::supervisor::Supervisor;
 
-/// Room for a prompt of over a million tokens.
-const BODY_LIMIT: usize = 8 << 20;
+/// What the config in force says of clients.
+#[derive(Clone)]
+pub struct ClientTerms {
+    limits: Limits,
+    listen: Option<Listen>,
+}
+
+pub type Terms = watch::Receiver<ClientTerms>;
+
+impl ClientTerms {
+    fn address(&self) -> Option<SocketAddr> {
+        self.listen.as_ref().map(|listen| listen.address)
+    }
+}
 
 #[derive(Clone)]
 pub struct App {
     pub supervisor: Supervisor,
     pub reloads: Reloads,
     pub store: Store,
+    pub terms: Terms,
 }
 
 /// Inference only.
 pub fn api_routes(app: App) -> Router {
-    finish(inference_routes(), app)
+    outermost(finish(inference_routes(), app))
 }
 
 /// Inference and control.
 pub fn control_routes(app: App) -> Router {
-    finish(inference_routes().merge(control::routes()), app)
+    outermost(finish(inference_routes().merge(control::routes()), app))
+}
+
+/// Inference only, for those who have a key.
+pub fn port_routes(app: App) -> Router {
+    let key = from_fn_with_state(app.terms.clone(), port::require_key);
+    outermost(finish(inference_routes(), app).layer(key)).layer(from_fn(port::admit_browsers))
+}
+
+fn outermost(routes: Router) -> Router {
+    routes.layer(from_fn(connections::refuse_crowd))
 }
 
 fn inference_routes() -> Router<App> {
@@ -60,6 +93,7 @@ fn finish(routes: Router<App>, app: App) -> Router {
     routes
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(from_fn_with_state(app.terms.clone(), body::receive))
         .with_state(app)
 }
 
@@ -68,24 +102,4 @@ async fn health(State(app): State<App>) -> Result<Json<Value>, ApiError> {
         return Err(Denial::Stopping.into());
     }
     Ok(Json(json!({ "status": "ok" })))
-}
-
-/// The body is JSON whatever its `Content-Type`, which `curl -d` gets wrong.
-async fn read_json<T: DeserializeOwned>(request: Request) -> Result<T, ApiError> {
-    let body = axum::body::to_bytes(request.into_body(), BODY_LIMIT)
-        .await
-        .map_err(|_| {
-            let limit = berth_api::size_text(BODY_LIMIT as u64);
-            ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body is larger than {limit}, or was cut off"),
-            )
-        })?;
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-    serde_json::from_slice(body).map_err(|error| {
-        ApiError::new(
-            StatusCode::BAD_REQUEST,
-            format!("the body is not the JSON of a request: {error}"),
-        )
-    })
 }

@@ -1,5 +1,7 @@
 //! What a client can ask of a model, whichever API it speaks.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -134,4 +136,23 @@ pub struct Sampling {
     pub logit_bias: Vec<(i32, f32)>,
     /// Keeps going past the model's end-of-text tokens, for benchmarks.
     pub ignore_eos: bool,
+}
+
+impl Sampling {
+    pub const TEMPERATURE: RangeInclusive<f32> = 0.0..=2.0;
+    /// For `top_p` and `min_p`.
+    pub const SHARE: RangeInclusive<f32> = 0.0..=1.0;
+    pub const REPEAT_PENALTY: RangeInclusive<f32> = 0.1..=10.0;
+    /// For presence and frequency.
+    pub const PENALTY: RangeInclusive<f32> = -2.0..=2.0;
+
+    pub fn default_to(&mut self, usual: &Self) {
+        self.temperature = self.temperature.or(usual.temperature);
+        self.top_p = self.top_p.or(usual.top_p);
+        self.top_k = self.top_k.or(usual.top_k);
+        self.min_p = self.min_p.or(usual.min_p);
+        self.repeat_penalty = self.repeat_penalty.or(usual.repeat_penalty);
+        self.presence_penalty = self.presence_penalty.or(usual.presence_penalty);
+        self.frequency_penalty = self.frequency_penalty.or(usual.frequency_penalty);
+    }
 }
