@@ -66,13 +66,7 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Result<()
                 .await?;
             output.show(&removed, |Named { name }| format!("{name} is deleted."))?;
         }
-        Command::Reload => {
-            let reloaded = client.post(control::RELOAD, &()).await?.json().await?;
-            output.show(&reloaded, |Reloaded { changes }| match changes.len() {
-                0 => "The config on disk is in force.".into(),
-                _ => changes.join("\n"),
-            })?;
-        }
+        Command::Reload => output.show(&reload(client, output).await?, draw_status::reloaded)?,
         Command::Manuals { folder } => berth_manuals::write(&Arguments::command(), &folder)?,
         Command::Chat(chat) => chat.run(client, output).await?,
     }
@@ -93,6 +87,12 @@ async fn unload(client: &Client, model: &str, output: Output) -> Result<Named, F
         .await?
         .json()
         .await
+}
+
+async fn reload(client: &Client, output: Output) -> Result<Reloaded, Failure> {
+    let mut progress = Progress::new(output);
+    progress.waiting("reloading the config".into());
+    client.post(control::RELOAD, &()).await?.json().await
 }
 
 async fn pull(

@@ -1,5 +1,6 @@
 //! Draws `ctl status`: the models, the machine's memory, and each loaded model's plan.
 
+use berth_api::control::Reloaded;
 use berth_api::{ModelState, ModelStatus, Status, size_text};
 use console::style;
 
@@ -31,6 +32,15 @@ pub fn loaded(model: &ModelStatus) -> String {
         model.state,
         pin_note(model)
     )
+}
+
+pub fn reloaded(Reloaded { changes, earlier }: &Reloaded) -> String {
+    let earlier = earlier.iter().map(|change| format!("Earlier: {change}"));
+    let lines: Vec<_> = earlier.chain(changes.iter().cloned()).collect();
+    match lines.len() {
+        0 => "The config on disk is in force.".into(),
+        _ => plain(&lines.join("\n")),
+    }
 }
 
 pub fn state(state: ModelState) -> String {
@@ -128,7 +138,11 @@ fn details(model: &ModelStatus) -> Option<String> {
     };
     let mut text = format!("{}: context {}", style(&model.name).bold(), plan.context);
     if let Some(reason) = &model.reason {
-        text += &format!("; {} because {reason}", model.state);
+        let link = match model.state {
+            ModelState::Ready => "but",
+            _ => "because",
+        };
+        text += &format!("; {} {link} {}", model.state, plain(reason));
     }
     text += &format!("\n{}", draw_plan::places(plan));
     if model.lease > 0 {

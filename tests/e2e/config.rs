@@ -1,14 +1,13 @@
 //! Checking a config, and changing it under a running daemon.
 
 use std::fs;
-use std::thread;
 
 use berth_api::ModelState;
 use berth_api::control::Reloaded;
 use berth_tests::{MIB, Site, run, signal, wait_for};
 use nix::sys::signal::Signal;
 
-use crate::tiny::{self, keep_busy, table};
+use crate::tiny::{self, table};
 
 #[test]
 fn check_judges_a_config_as_the_daemon_does() {
@@ -116,36 +115,4 @@ fn a_config_that_would_do_harm_changes_nothing() {
     wait_for("the error to clear", || {
         daemon.status().config_error.is_none().then_some(())
     });
-}
-
-#[test]
-fn new_settings_bring_a_new_worker_and_lose_no_request() {
-    let daemon = tiny::daemon();
-    let mut running = keep_busy(&daemon, "a");
-    let old = daemon.model("a").pid;
-    daemon
-        .site
-        .write_config(&table("a").replace("\"max\"", "512"));
-    daemon.wait_for_state("a", ModelState::Draining);
-    // It is as good as loaded, so a second edit cannot break it either.
-    daemon
-        .site
-        .write_config(&table("a").replace("tiny", "gone"));
-    assert!(
-        daemon
-            .ctl(&["reload"])
-            .refusal()
-            .contains("would no longer load")
-    );
-    thread::scope(|scope| {
-        scope.spawn(|| tiny::answer(&daemon, "a"));
-        wait_for("the request to wait", || {
-            (daemon.model("a").queued == 1).then_some(())
-        });
-        assert!(running.nth(100).unwrap()["choices"].is_array());
-        drop(running);
-    });
-    let new = daemon.model("a");
-    assert_ne!(new.pid, old);
-    assert_eq!(new.plan.unwrap().context, 512);
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 
 use berth_api::ModelState;
 use berth_test_models::Spec;
-use berth_tests::{Daemon, Site, binary, is_alive, run, signal, wait_for};
+use berth_tests::{Daemon, Site, binary, is_alive, run, signal};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -52,18 +52,6 @@ fn only_a_socket_that_nobody_answers_on_is_replaced() {
 }
 
 #[test]
-fn a_killed_daemon_leaves_no_worker_and_starts_again() {
-    let mut daemon = tiny::site(&(table("a") + "load = \"at-start\"")).start();
-    let worker = daemon.wait_for_state("a", ModelState::Ready).pid.unwrap();
-    signal(daemon.pid(), Signal::SIGKILL);
-    daemon.wait();
-    wait_for("the worker to end", || (!is_alive(worker)).then_some(()));
-    assert!(daemon.control().path.exists());
-    daemon.start_again();
-    daemon.wait_for_state("a", ModelState::Ready);
-}
-
-#[test]
 fn sigterm_lets_a_stream_finish() {
     let mut daemon = tiny::daemon();
     let worker = daemon.load("a").pid.unwrap();
@@ -101,19 +89,6 @@ fn a_stream_that_outlasts_the_stop_ends_in_an_error_event() {
     signal(daemon.pid(), Signal::SIGTERM);
     assert!(final_error(events).contains("berthd is stopping"));
     assert_eq!(daemon.wait(), Some(0));
-}
-
-#[test]
-fn a_dead_worker_fails_only_its_own_requests() {
-    let daemon = tiny::site(&(table("a") + &table("b"))).start();
-    let (doomed, mut other) = (keep_busy(&daemon, "a"), keep_busy(&daemon, "b"));
-    signal(daemon.model("a").pid.unwrap(), Signal::SIGKILL);
-    assert!(final_error(doomed).contains("SIGKILL"));
-    let failed = daemon.model("a");
-    assert_eq!(failed.state, ModelState::Failed);
-    assert!(failed.reason.unwrap().contains("SIGKILL"));
-    assert!(other.nth(100).unwrap()["choices"].is_array());
-    tiny::answer(&daemon, "a");
 }
 
 #[test]

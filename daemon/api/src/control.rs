@@ -25,7 +25,7 @@ pub const PLAN: &str = "/control/plan";
 pub const PULL: &str = "/control/pull";
 /// Takes a [`Named`], and replies with the same.
 pub const REMOVE: &str = "/control/remove";
-/// Replies with [`Reloaded`] once the new config is in force.
+/// Replies with [`Reloaded`] once every change has applied.
 pub const RELOAD: &str = "/control/reload";
 
 /// A model as the user typed it: a name, or else the path of a GGUF file.
@@ -97,8 +97,11 @@ pub enum LoadProgress {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reloaded {
-    /// A sentence for each change.
+    /// A sentence for each change, and then for what has come of each model that had to follow.
     pub changes: Vec<String>,
+    /// What the last reload changed, if it began by itself and nobody has been told.
+    #[serde(default)]
+    pub earlier: Vec<String>,
 }
 
 /// OpenAI's error envelope, which the control routes use too.

@@ -40,14 +40,13 @@ pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
         .worker_threads(2)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(source, watch, config, passed));
+    let outcome = runtime.block_on(serve(watch, config, passed));
     // A read from a disk that has hung must not keep the daemon from ending.
     runtime.shutdown_timeout(FLUSH_WAIT);
     outcome
 }
 
 async fn serve(
-    source: Source,
     watch: Watch,
     config: Config,
     passed: Vec<UnixListener>,
@@ -72,9 +71,7 @@ async fn serve(
     let store = Store::new(&config.state_dir);
     let (doors, port, terms) = Doors::new(&config);
     let (supervisor, core) = Supervisor::start(Core::new(config.clone(), host, Instant::now()));
-    supervisor.read_store(&store);
     let reloads = Reloader {
-        source,
         host,
         doors: doors.clone(),
         store: store.clone(),

@@ -1,5 +1,7 @@
 //! Plans that load nothing: for `ctl plan`, and for judging a new config.
 
+use std::time::Duration;
+
 use berth_api::Plan;
 use berth_api::control::RigFile;
 use berth_plan::{MAX_CHECKS, Margins, Planned, Request, plan};
@@ -15,10 +17,11 @@ pub async fn on_this_machine(
     name: &str,
     config: &ModelConfig,
 ) -> Result<Plan, Denial> {
-    let surveyed = surveyed(name, &config.setup).await?;
+    let hang = supervisor.hang_limit();
+    let surveyed = surveyed(name, &config.setup, hang).await?;
     let ledger = probed_ledger(supervisor, config.setup.remotes()).await?;
     let pin_cap = supervisor.look(|core| core.pin_cap()).await?;
-    confirm(name, &surveyed, |margins| {
+    confirm(name, &surveyed, hang, |margins| {
         let applicant = Applicant {
             name,
             config,
@@ -34,9 +37,14 @@ pub async fn on_this_machine(
 }
 
 /// The rig's policy stands in for the model's, which names this machine's devices.
-pub async fn on_a_rig(rig: &RigFile, name: &str, setup: &Setup) -> Result<Plan, Denial> {
+pub async fn on_a_rig(
+    rig: &RigFile,
+    name: &str,
+    setup: &Setup,
+    hang: Duration,
+) -> Result<Plan, Denial> {
     let rig = Rig::parse(rig).map_err(|error| Denial::Failed(error.to_string()))?;
-    let surveyed = surveyed(name, setup).await?;
+    let surveyed = surveyed(name, setup, hang).await?;
     let request = Request {
         model: name,
         policy_name: None,
@@ -45,7 +53,7 @@ pub async fn on_a_rig(rig: &RigFile, name: &str, setup: &Setup) -> Result<Plan, 
         wishes: setup.wishes,
         survey: &surveyed.survey,
     };
-    confirm(name, &surveyed, |margins| {
+    confirm(name, &surveyed, hang, |margins| {
         plan(&request, margins).map_err(|refusal| refusal.to_string())
     })
     .await
@@ -56,12 +64,19 @@ pub async fn on_a_rig(rig: &RigFile, name: &str, setup: &Setup) -> Result<Plan, 
 async fn confirm(
     name: &str,
     surveyed: &Surveyed,
+    hang: Duration,
     plan: impl Fn(&Margins) -> Result<Planned, String>,
 ) -> Result<Plan, Denial> {
     let mut margins = Margins::default();
     for _ in 0..MAX_CHECKS {
         let planned = plan(&margins).map_err(Denial::Failed)?;
-        let usage = jobs::check(name, surveyed.first_shard.clone(), planned.on_stand_ins()).await;
+        let usage = jobs::check(
+            name,
+            surveyed.first_shard.clone(),
+            planned.on_stand_ins(),
+            hang,
+        )
+        .await;
         let measured = planned.measured(&usage.map_err(Denial::Failed)?);
         if !margins.widen(&planned, &measured) {
             return Ok(measured.plan);
@@ -72,8 +87,8 @@ async fn confirm(
     )))
 }
 
-pub async fn surveyed(name: &str, setup: &Setup) -> Result<Surveyed, Denial> {
-    match jobs::survey(name, &Subject::of(setup), None).await {
+pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, Denial> {
+    match jobs::survey(name, &Subject::of(setup), None, hang).await {
         Finding::Surveyed(surveyed) => Ok(surveyed),
         Finding::Failed { cause, .. } => Err(Denial::Failed(cause)),
         Finding::Unchanged => unreachable!("no stamp was given"),

@@ -1,26 +1,39 @@
 //! Reads the config again, one reading at a time, and puts it in force unless that would do harm.
 
+use std::mem;
+
+use berth_api::control::Reloaded;
 use berth_plan::{Margins, Survey};
 use berth_store::Store;
 use tokio::signal::unix::Signal;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::config::{Config, ModelConfig, Setup, Source, Watch};
-use crate::core::{Applicant, Ask, Core, Denial, Event, Ledger, Loaded, Reply, Subject, WorkerId};
+use crate::config::{Config, ModelConfig, Setup, Watch};
+use crate::core::{
+    Applicant, Ask, Core, Denial, Event, Ledger, Loaded, Reply, Running, Subject, WorkerId,
+    floor_fits,
+};
 use crate::host::HostLimits;
 use crate::http::Doors;
 use crate::preview;
 use crate::supervisor::Supervisor;
 
-type Changes = Result<Vec<String>, Denial>;
+type Caller = oneshot::Sender<Result<Applied, Denial>>;
+
+/// A config that is in force, though models may still be on their way to it.
+#[derive(Default)]
+struct Applied {
+    report: Reloaded,
+    unsettled: Vec<String>,
+}
 
 #[derive(Clone)]
 pub struct Reloads {
-    orders: mpsc::UnboundedSender<oneshot::Sender<Changes>>,
+    orders: mpsc::UnboundedSender<Caller>,
+    supervisor: Supervisor,
 }
 
 pub struct Reloader {
-    pub source: Source,
     pub host: HostLimits,
     pub doors: Doors,
     pub store: Store,
@@ -28,29 +41,56 @@ pub struct Reloader {
 }
 
 impl Reloads {
-    /// Gives a sentence for each change.
-    pub async fn reload(&self) -> Changes {
-        let (caller, changes) = oneshot::channel();
+    /// Returns once every change has applied. Later reloads do not wait for that.
+    pub async fn reload(&self) -> Result<Reloaded, Denial> {
+        let (caller, applied) = oneshot::channel();
         self.orders.send(caller).map_err(|_| Denial::Stopping)?;
-        changes.await.map_err(|_| Denial::Stopping)?
+        let Applied {
+            mut report,
+            unsettled: models,
+        } = applied.await.map_err(|_| Denial::Stopping)??;
+        let Reply::Settled(outcomes) = self.supervisor.ask(Ask::Settle { models }).await?.reply
+        else {
+            unreachable!("the core answers each question in kind");
+        };
+        let has_failed = outcomes.iter().any(Result::is_err);
+        let sentences = outcomes.into_iter().map(|(Ok(text) | Err(text))| text);
+        report.changes.extend(sentences);
+        if has_failed {
+            return Err(Denial::Failed(format!(
+                "the config is in force, but not every model has followed it:\n{}",
+                report.changes.join("\n")
+            )));
+        }
+        Ok(report)
     }
 }
 
 impl Reloader {
     /// Reloads whenever the files change, a hang-up arrives, or it is asked to.
     pub fn start(self, mut watch: Watch, mut hang_ups: Signal) -> Reloads {
-        let (orders, mut inbox) = mpsc::unbounded_channel::<oneshot::Sender<Changes>>();
+        let (orders, mut inbox) = mpsc::unbounded_channel::<Caller>();
+        let supervisor = self.supervisor.clone();
         tokio::spawn(async move {
+            // Whoever saves a file and then runs `ctl reload` is slower than the watch.
+            let mut untold = Vec::new();
             loop {
                 let (caller, asked) = tokio::select! {
                     Some(caller) = inbox.recv() => (Some(caller), true),
                     _ = hang_ups.recv() => (None, true),
                     () = watch.changed() => (None, false),
                 };
-                watch.renew();
-                let changes = self.reload(asked).await;
-                match &changes {
-                    Ok(changes) => changes.iter().for_each(|change| tracing::info!("{change}")),
+                let mut outcome = match watch.read().await {
+                    Ok(config) => self.reload(config, asked).await,
+                    Err(error) => Err(Denial::Failed(error.to_string())),
+                };
+                match &mut outcome {
+                    Ok(Applied { report, .. }) if caller.is_some() => {
+                        report.earlier = mem::take(&mut untold);
+                    }
+                    Ok(Applied { report, .. }) if report.changes.is_empty() => {}
+                    Ok(Applied { report, .. }) => untold = report.changes.clone(),
+                    Err(Denial::Stopping) => {}
                     Err(error) => {
                         tracing::error!("the config is rejected: {error}");
                         self.supervisor
@@ -58,20 +98,16 @@ impl Reloader {
                     }
                 }
                 if let Some(caller) = caller {
-                    let _ = caller.send(changes);
+                    let _ = caller.send(outcome);
                 }
             }
         });
-        Reloads { orders }
+        Reloads { orders, supervisor }
     }
 
     /// A reload that nobody `asked` for does nothing where the config has stayed the same.
-    async fn reload(&self, asked: bool) -> Changes {
+    async fn reload(&self, config: Config, asked: bool) -> Result<Applied, Denial> {
         self.supervisor.read_store(&self.store);
-        let config = self
-            .source
-            .read()
-            .map_err(|error| Denial::Failed(error.to_string()))?;
         let next = config.clone();
         let look = move |core: &Core| {
             (
@@ -82,7 +118,7 @@ impl Reloader {
         };
         let (now, was_rejected, affected) = self.supervisor.look(look).await?;
         if !asked && !was_rejected && config == now {
-            return Ok(Vec::new());
+            return Ok(Applied::default());
         }
         for (key, now, next) in [
             ("run_dir", &now.run_dir, &config.run_dir),
@@ -109,7 +145,13 @@ impl Reloader {
             self.doors.follow(&now).await.map_err(Denial::Failed)?;
         }
         match outcome?.reply {
-            Reply::Reconfigured(changes) => Ok(changes),
+            Reply::Reconfigured { changes, unsettled } => Ok(Applied {
+                report: Reloaded {
+                    changes,
+                    earlier: Vec::new(),
+                },
+                unsettled,
+            }),
             other => unreachable!("a new config was answered with {other:?}"),
         }
     }
@@ -130,8 +172,8 @@ impl Reloader {
             .collect();
         let ledger = preview::probed_ledger(&self.supervisor, remotes).await?;
         for loaded in affected {
-            match self.kept_worker(&loaded, config, &ledger).await {
-                Ok(worker) => unaffected.extend(worker),
+            match self.kept_workers(&loaded, config, &ledger).await {
+                Ok(workers) => unaffected.extend(workers),
                 Err(cause) => {
                     return Err(Denial::Failed(format!(
                         "{} is loaded, and would no longer load: {cause}",
@@ -143,12 +185,12 @@ impl Reloader {
         Ok(unaffected)
     }
 
-    async fn kept_worker(
+    async fn kept_workers(
         &self,
         loaded: &Loaded,
         config: &Config,
         ledger: &Ledger,
-    ) -> Result<Option<WorkerId>, String> {
+    ) -> Result<Vec<WorkerId>, String> {
         let Loaded {
             name,
             next,
@@ -172,27 +214,30 @@ impl Reloader {
             Subject::of(now) == Subject::of(&next.setup)
                 && (now.threads, now.kernels) == (next.setup.threads, next.setup.kernels)
         };
-        let Some(running) = running
-            .as_ref()
-            .filter(|running| starts_alike(&running.config.setup))
-        else {
-            let surveyed = preview::surveyed(name, &next.setup)
+        let stays = |running: &&Running| {
+            if !starts_alike(&running.setup)
+                || ledger.is_overbooked(running.worker, &config.hardware)
+            {
+                return false;
+            }
+            let after = place(next, &running.survey);
+            // Beside other models, a worker may lie elsewhere than it would alone. It can stay
+            // there under the same policy, if the new config makes no difference to the model alone.
+            let now = ModelConfig {
+                setup: running.setup.clone(),
+                ..next.clone()
+            };
+            after.as_ref() == Ok(&running.placement)
+                || (now.setup.policy == next.setup.policy && place(&now, &running.survey) == after)
+        };
+        let kept: Vec<_> = running.iter().filter(stays).map(|it| it.worker).collect();
+        if kept.is_empty() {
+            let surveyed = preview::surveyed(name, &next.setup, config.limits.hang)
                 .await
                 .map_err(|denial| denial.to_string())?;
-            return place(next, &surveyed.survey).map(|_| None);
-        };
-        let after = place(next, &running.survey);
-        // Beside other models, a worker may lie elsewhere than it would alone. It can stay there
-        // under the same policy, if the new config makes no difference to the model alone.
-        let now = ModelConfig {
-            pinning: next.pinning,
-            ..running.config.clone()
-        };
-        let same_plan = after.as_ref() == Ok(&running.placement)
-            || (now.setup.policy == next.setup.policy && place(&now, &running.survey) == after);
-        if same_plan && !ledger.is_overbooked(running.worker, &config.hardware) {
-            return Ok(Some(running.worker));
+            let floor = place(next, &surveyed.survey)?.pin.floor;
+            floor_fits(name, floor, pin_cap, next.pinning.limit)?;
         }
-        after.map(|_| None)
+        Ok(kept)
     }
 }

@@ -1,22 +1,28 @@
 //! Runs the core: gives it events and the time, and carries out its actions.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use berth_engine::protocol::Load;
 use berth_store::Store;
-use tokio::sync::{mpsc, oneshot};
+use futures_util::FutureExt;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout_at;
 
-use crate::children::{Worker, jobs};
+use crate::children::{Attendant, Worker, jobs};
 use crate::core::{Action, Ask, Core, Denial, Event, Launch, Reply, Report, Ticket, WorkerId};
 use crate::host::cores;
+use crate::loaded_list::LoadedList;
+use crate::metrics::Metrics;
 
 /// The way to the core, from any task.
 #[derive(Clone)]
 pub struct Supervisor {
     inbox: mpsc::UnboundedSender<Message>,
+    hang: watch::Receiver<Duration>,
+    pub metrics: Arc<Metrics>,
 }
 
 enum Message {
@@ -47,14 +53,29 @@ impl Supervisor {
     /// The future does the work, and ends once the core has stopped and every worker is reaped.
     pub fn start(core: Core) -> (Self, impl Future<Output = ()>) {
         let (inbox, messages) = mpsc::unbounded_channel();
-        let supervisor = Self { inbox };
+        let hang = watch::Sender::new(core.config().limits.hang);
+        let supervisor = Self {
+            inbox,
+            hang: hang.subscribe(),
+            metrics: Arc::default(),
+        };
+        let state_dir = &core.config().state_dir;
+        let (loaded_list, were_loaded) = LoadedList::open(state_dir);
+        supervisor.read_store(&Store::new(state_dir));
+        supervisor.tell(Event::Restore(were_loaded));
         let driver = Driver {
             core,
+            loaded_list,
+            hang,
             supervisor: supervisor.clone(),
             callers: HashMap::new(),
             workers: HashMap::new(),
         };
         (supervisor, driver.run(messages))
+    }
+
+    pub fn hang_limit(&self) -> Duration {
+        *self.hang.borrow()
     }
 
     pub fn tell(&self, event: Event) {
@@ -107,6 +128,8 @@ impl Supervisor {
 
 struct Driver {
     core: Core,
+    loaded_list: LoadedList,
+    hang: watch::Sender<Duration>,
     supervisor: Supervisor,
     callers: HashMap<Ticket, oneshot::Sender<Result<Outcome, Denial>>>,
     workers: HashMap<WorkerId, Worker>,
@@ -141,27 +164,39 @@ impl Driver {
             for action in self.core.handle(event, Instant::now()) {
                 self.carry_out(action);
             }
+            self.hang.send_replace(self.core.config().limits.hang);
+        }
+        if let Some(writing) = self.loaded_list.writing() {
+            writing.await;
         }
     }
 
     fn carry_out(&mut self, action: Action) {
+        let hang = self.core.config().limits.hang;
         match action {
             Action::Reply(ticket, reply) => {
                 let worker = match &reply {
                     Ok(Reply::Granted(worker)) => self.workers.get(worker).cloned(),
                     _ => None,
                 };
-                if let Some(caller) = self.callers.remove(&ticket) {
-                    // A caller who has just gone has its `Leave` on the way.
-                    let _ = caller.send(reply.map(|reply| (reply, worker)));
+                let Some(caller) = self.callers.remove(&ticket) else {
+                    return;
+                };
+                // A caller who has just gone has its `Leave` on the way.
+                let send = move || drop(caller.send(reply.map(|reply| (reply, worker))));
+                // Whoever has heard of a load or an unload can count on it after a crash.
+                match self.loaded_list.writing() {
+                    Some(writing) => drop(tokio::spawn(writing.map(|()| send()))),
+                    None => send(),
                 }
             }
+            Action::Remember(models) => self.loaded_list.replace(models),
             Action::Survey {
                 model,
                 subject,
                 unless,
             } => self.in_background(async move {
-                let finding = jobs::survey(&model, &subject, unless).await;
+                let finding = jobs::survey(&model, &subject, unless, hang).await;
                 Event::Surveyed {
                     model,
                     subject,
@@ -177,7 +212,7 @@ impl Driver {
                 placement,
             } => {
                 self.in_background(async move {
-                    Event::Checked(jobs::check(&model, path, placement).await)
+                    Event::Checked(jobs::check(&model, path, placement, hang).await)
                 });
             }
             Action::Spawn(id, launch) => self.spawn(id, *launch),
@@ -207,8 +242,15 @@ impl Driver {
             tuning: launch.tuning,
         };
         let supervisor = self.supervisor.clone();
-        let report = move |report| supervisor.tell(Event::Worker(id, report));
-        self.workers
-            .insert(id, Worker::spawn(&launch.model, load, report));
+        let meters = supervisor.metrics.of(&launch.model);
+        meters.worker_starts.inc();
+        meters.worker_restarts.inc_by(launch.is_restart.into());
+        let attendant = Attendant {
+            model: launch.model,
+            meters,
+            hang: self.hang.subscribe(),
+            report: Box::new(move |report| supervisor.tell(Event::Worker(id, report))),
+        };
+        self.workers.insert(id, Worker::spawn(load, attendant));
     }
 }

@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 
 use crate::channel::{self, Inbox, Outbox};
 use crate::protocol::{Event, Job, Reply};
-use crate::{load, probe, pull, serve, survey};
+use crate::{load, probe, pull, pulse, serve, survey};
 
 pub fn run_child() -> ExitCode {
     // A terminal signals the whole process group, but it is for the supervisor to drain and stop us.
@@ -27,7 +28,20 @@ pub fn run_child() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
-    match inbox.receive() {
+    let (job, pulses) = (inbox.receive(), outbox.clone());
+    let progress = Reply::<()>::Progress(());
+    match &job {
+        Job::Survey { .. } => pulse::start(None, move || pulses.send(&progress)),
+        Job::Check { placement, .. } => {
+            pulse::start(Some(placement), move || pulses.send(&progress))
+        }
+        Job::Serve(load) => {
+            let _ = prctl::set_name(c"berthd-worker");
+            pulse::start(Some(&load.placement), move || pulses.send(&Event::Pulse));
+        }
+        Job::Probe { .. } | Job::Pull { .. } => {}
+    }
+    match job {
         Job::Probe { remote } => answer(inbox, &outbox, || probe::probe(remote.as_deref())),
         Job::Survey { path, wishes } => answer(inbox, &outbox, || survey::survey(&path, &wishes)),
         Job::Check { path, placement } => answer(inbox, &outbox, || load::check(&path, &placement)),

@@ -7,6 +7,7 @@ pub mod load;
 pub mod probe;
 pub mod protocol;
 pub mod pull;
+mod pulse;
 mod serve;
 pub mod survey;
 
@@ -28,4 +29,6 @@ pub enum Error {
     DeviceId(#[from] berth_plan::InvalidDeviceId),
     #[error("device {0:?} was not found; `ctl devices` lists those that are there")]
     NoDevice(String),
+    #[error("{} was cut short or written over while in use. Replace a model's file by renaming another over it", .0.display())]
+    Rewritten(std::path::PathBuf),
 }

@@ -8,6 +8,7 @@ mod answer;
 mod task;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use berth_api::{PinnedBy, PullRequest};
 pub use berth_experts::HostKernels;
@@ -16,6 +17,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::answer::*;
 pub use self::task::*;
+
+/// How often a child that is idle or gets anywhere says so: a worker by [`Event::Pulse`], a survey
+/// and a dry run by [`Reply::Progress`].
+pub const PULSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {
@@ -89,6 +94,11 @@ pub enum Event {
     Ready {
         usage: Usage,
         stats: Stats,
+    },
+    Pulse,
+    /// The task's wait is over, and the next step holds some of it. Sent for each choice.
+    Began {
+        id: u64,
     },
     /// The worker cannot go on, and exits.
     Failed(String),

@@ -1,9 +1,10 @@
 //! Heat on disk, so that a restart begins warm.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
+use berth_store::versioned::{self, Unreadable};
 use serde::{Deserialize, Serialize};
 
 use crate::heat::Heat;
@@ -46,8 +47,8 @@ impl HeatFile {
             },
         };
         match file.read(path, experts) {
-            Ok(stored) => file.stored = stored,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Ok(Some(stored)) => file.stored = stored,
+            Ok(None) => {}
             Err(error) => tracing::warn!("starting without the expert heat in {path:?}: {error}"),
         }
         for (index, number) in file.numbers.iter().enumerate() {
@@ -58,21 +59,11 @@ impl HeatFile {
         (file, heat)
     }
 
-    fn read(&mut self, path: &Path, experts: usize) -> io::Result<Stored> {
-        #[derive(Deserialize)]
-        struct Header {
-            version: u32,
-        }
-
-        let bytes = std::fs::read(path)?;
-        let Header { version } = serde_json::from_slice(&bytes)?;
-        if version > VERSION {
-            self.path = None;
-            return Err(io::Error::other(format!(
-                "its format, {version}, is that of a later berth"
-            )));
-        }
-        let stored: Stored = serde_json::from_slice(&bytes)?;
+    fn read(&mut self, path: &Path, experts: usize) -> io::Result<Option<Stored>> {
+        let stored: Option<Stored> = versioned::read(path, VERSION).map_err(|error| {
+            self.path.take_if(|_| matches!(error, Unreadable::Newer(_)));
+            io::Error::other(error)
+        })?;
         let sane = |layer: &StoredLayer| {
             layer.rates.len() == experts
                 && layer
@@ -81,7 +72,7 @@ impl HeatFile {
                     .chain([&layer.tokens])
                     .all(|value| (0.0..1e6).contains(value))
         };
-        if stored.layers.values().all(sane) {
+        if stored.iter().flat_map(|it| it.layers.values()).all(sane) {
             Ok(stored)
         } else {
             Err(io::Error::other("its figures do not fit the model"))
@@ -108,11 +99,7 @@ impl HeatFile {
             );
         }
         std::fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(&serde_json::to_vec(&self.stored)?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        Ok(())
+        versioned::write(path, folder, &self.stored)
     }
 }
 

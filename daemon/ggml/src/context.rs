@@ -116,6 +116,7 @@ impl<'m> Context<'m> {
             kv_unified: true,
             swa_full: false,
             no_perf: true,
+            abort_callback: Some(crate::progress::never_abort),
             // SAFETY: no arguments.
             ..unsafe { sys::llama_context_default_params() }
         };

@@ -269,6 +269,15 @@ impl Stamp {
             .iter()
             .all(|(path, state)| fs::metadata(path).is_ok_and(|now| FileState::of(&now) == *state))
     }
+
+    /// A shard that is still the same file, and has been written to.
+    pub fn written_shard(&self) -> Option<&Path> {
+        let written = self.0.iter().find(|(path, state)| {
+            let now = fs::metadata(path).map(|now| FileState::of(&now));
+            now.is_ok_and(|now| now.inode == state.inode && now != *state)
+        });
+        written.map(|(path, _)| path.as_path())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

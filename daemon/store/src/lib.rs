@@ -7,6 +7,7 @@ pub mod gguf;
 mod import;
 mod pull;
 mod store;
+pub mod versioned;
 
 pub use files::{FileError, ModelFiles, Stamp};
 pub use pull::{PullError, Quantizer, pull};

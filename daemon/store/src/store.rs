@@ -10,13 +10,14 @@
 //! else in these folders is ever deleted, in case a user keeps files there.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use berth_api::StoredModel;
 use serde::{Deserialize, Serialize};
 
+use crate::versioned::{self, Unreadable};
 use crate::{FileError, ModelFiles};
 
 const VERSION: u32 = 1;
@@ -78,23 +79,12 @@ pub(crate) struct Manifest {
 
 impl Manifest {
     fn read(folder: &Path) -> Result<Option<Self>, StoreError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
         let path = folder.join(MANIFEST);
-        let text = match fs::read(&path) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Ok(None);
-            }
-            read => read.map_err(at(&path))?,
-        };
-        if serde_json::from_slice(&text).is_ok_and(|Versioned { version }| version > VERSION) {
-            return Err(StoreError::Newer(path));
-        }
-        serde_json::from_slice(&text).map_err(|cause| StoreError::Damaged { path, cause })
+        versioned::read(&path, VERSION).map_err(|error| match error {
+            Unreadable::Newer(_) => StoreError::Newer(path),
+            Unreadable::Damaged(cause) => StoreError::Damaged { path, cause },
+            Unreadable::Io(cause) => StoreError::Io { path, cause },
+        })
     }
 
     pub fn listing(&self, name: &str, folder: &Path) -> StoredModel {
@@ -245,14 +235,10 @@ impl Slot {
             bytes: model.bytes(),
         };
 
-        let draft = self.partial()?.join(MANIFEST);
-        let replace = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(&manifest)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, self.folder.join(MANIFEST))
-        };
-        replace().map_err(at(&draft)).inspect_err(discard)?;
+        let path = self.folder.join(MANIFEST);
+        versioned::write(&path, &self.partial()?, &manifest)
+            .map_err(at(&path))
+            .inspect_err(discard)?;
         self.lock.sync_all().map_err(at(&self.folder))?;
         self.sweep(Some(generation))?;
         Ok(manifest.listing(&self.name, &self.folder))

@@ -14,19 +14,19 @@ use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::process::Child;
+use super::process::{Child, STUCK_AFTER};
+use super::silence::Silence;
 use crate::core::{FileStamp, Finding, Probe, Subject, Surveyed};
 
 /// A lent device that has another client never answers.
 const REMOTE_PROBE_LIMIT: Duration = Duration::from_secs(5);
 /// A driver can take long to wake several cards.
 const LOCAL_PROBE_LIMIT: Duration = Duration::from_secs(60);
-const DRY_RUN_LIMIT: Duration = Duration::from_secs(300);
 
 pub async fn probe(remotes: Vec<String>) -> Probe {
     let local = run(
         Job::Probe { remote: None },
-        "devices",
+        None,
         "the probe",
         LOCAL_PROBE_LIMIT,
         drop::<()>,
@@ -38,7 +38,7 @@ pub async fn probe(remotes: Vec<String>) -> Probe {
         };
         let found: Result<Vec<FoundDevice>, _> = run(
             job,
-            &id,
+            None,
             &format!("the probe of {id}"),
             REMOTE_PROBE_LIMIT,
             drop::<()>,
@@ -56,9 +56,17 @@ pub async fn probe(remotes: Vec<String>) -> Probe {
     Probe { local, remote }
 }
 
-/// Starts no child where the files cannot be read, or still have the stamp `unless`.
-pub async fn survey(model: &str, subject: &Subject, unless: Option<FileStamp>) -> Finding {
-    let files = match open(subject.path.clone()).await {
+/// Starts no child where the files cannot be read, or still have the stamp `unless`. It is given up
+/// after the time `hang` without progress, as a dry run is.
+pub async fn survey(
+    model: &str,
+    subject: &Subject,
+    unless: Option<FileStamp>,
+    hang: Duration,
+) -> Finding {
+    let unread = |_| Err(format!("the disk of {} has hung", subject.path.display()));
+    let opened = timeout(hang, open(subject.path.clone())).await;
+    let files = match opened.unwrap_or_else(unread) {
         Ok(files) => files,
         Err(cause) => return Finding::Failed { cause, stamp: None },
     };
@@ -72,7 +80,7 @@ pub async fn survey(model: &str, subject: &Subject, unless: Option<FileStamp>) -
         wishes: subject.wishes,
     };
     let what = format!("the survey of {}", first_shard.display());
-    match run(job, model, &what, DRY_RUN_LIMIT, drop::<()>).await {
+    match run(job, Some(model), &what, hang, drop::<()>).await {
         Ok(survey) => Finding::Surveyed(Surveyed {
             first_shard,
             stamp,
@@ -93,12 +101,17 @@ pub async fn open(path: PathBuf) -> Result<ModelFiles, String> {
         .map_err(|error| error.to_string())
 }
 
-pub async fn check(model: &str, path: PathBuf, placement: Placement) -> Result<Usage, String> {
+pub async fn check(
+    model: &str,
+    path: PathBuf,
+    placement: Placement,
+    hang: Duration,
+) -> Result<Usage, String> {
     run(
         Job::Check { path, placement },
-        model,
+        Some(model),
         "the dry run",
-        DRY_RUN_LIMIT,
+        hang,
         drop::<()>,
     )
     .await
@@ -111,7 +124,7 @@ pub async fn pull(
 ) -> Result<StoredModel, String> {
     run(
         Job::Pull { state_dir, request },
-        "pull",
+        None,
         "the pull",
         Duration::MAX,
         progress,
@@ -119,29 +132,37 @@ pub async fn pull(
     .await
 }
 
-/// `what` names the job in an error. Dropping the future kills the child.
+/// `what` names the job in an error, and `limit` is the longest time without progress. Dropping
+/// the future kills the child.
 async fn run<T: DeserializeOwned, P: DeserializeOwned>(
     job: Job,
-    about: &str,
+    model: Option<&str>,
     what: &str,
     limit: Duration,
     mut progress: impl FnMut(P),
 ) -> Result<T, String> {
     let mut child =
-        Child::spawn(&job, about).map_err(|error| format!("cannot start {what}: {error}"))?;
-    let outcome = timeout(limit, async {
-        loop {
-            match child.receive().await? {
-                Reply::Progress(step) => progress(step),
-                Reply::Done(result) => return Some(Ok(result)),
-                Reply::Failed(cause) => return Some(Err(cause)),
+        Child::spawn(&job, model).map_err(|error| format!("cannot start {what}: {error}"))?;
+    let mut silence = Silence::new();
+    let outcome = loop {
+        tokio::select! {
+            reply = child.receive() => match reply {
+                Some(Reply::Progress(step)) => progress(step),
+                Some(Reply::Done(result)) => break Some(Ok(result)),
+                Some(Reply::Failed(cause)) => break Some(Err(cause)),
+                None => break None,
+            },
+            _ = silence.outlasts(|| limit) => {
+                child.kill();
+                let limit = humantime::format_duration(limit);
+                break Some(Err(format!("{what} got no answer within {limit}")));
             }
         }
-    });
-    let outcome = outcome.await.unwrap_or_else(|_| {
-        child.kill();
-        Some(Err(format!("{what} got no answer within {limit:?}")))
-    });
-    let ending = child.reap().await;
+        silence.end();
+    };
+    let ending = timeout(STUCK_AFTER, child.reap()).await;
+    let ending = ending
+        .as_deref()
+        .unwrap_or("fell silent, and cannot be killed");
     outcome.unwrap_or_else(|| Err(format!("{what} {ending}")))
 }

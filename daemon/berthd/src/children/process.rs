@@ -22,6 +22,8 @@ use tracing::level_filters::LevelFilter;
 
 /// How long a child that should be ending may take before it is killed.
 pub const EXIT_WAIT: Duration = Duration::from_secs(10);
+/// A child that has not ended by then is held in the kernel. Freeing much locked memory is slow too.
+pub const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Child {
     process: tokio::process::Child,
@@ -31,8 +33,8 @@ pub struct Child {
 }
 
 impl Child {
-    /// `about` marks the child's lines in the log.
-    pub fn spawn(job: &Job, about: &str) -> io::Result<Self> {
+    /// `model` marks the child's lines in the log.
+    pub fn spawn(job: &Job, model: Option<&str>) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let (incoming, writer) = UnixStream::from_std(ours)?.into_split();
@@ -71,7 +73,7 @@ impl Child {
             process,
             incoming: BufReader::new(incoming).split(b'\n'),
             outgoing,
-            last_error: tokio::spawn(relay_log(stderr, about.to_owned())),
+            last_error: tokio::spawn(relay_log(stderr, model.map(str::to_owned))),
         };
         child.send(job)?;
         Ok(child)
@@ -147,7 +149,7 @@ async fn write_lines(mut socket: OwnedWriteHalf, mut lines: mpsc::UnboundedRecei
 }
 
 /// Copies the child's log into ours until it ends, and gives its last lines of error.
-async fn relay_log(stderr: ChildStderr, about: String) -> String {
+async fn relay_log(stderr: ChildStderr, model: Option<String>) -> String {
     const KEPT_LINES: usize = 3;
     let mut errors = VecDeque::new();
     let mut lines = BufReader::new(stderr).split(b'\n');
@@ -156,13 +158,13 @@ async fn relay_log(stderr: ChildStderr, about: String) -> String {
         let line = line.trim();
         match line.split_once(' ').unwrap_or((line, "")) {
             ("" | "TRACE" | "DEBUG" | "INFO" | "WARN" | "ERROR", "") => {}
-            ("TRACE" | "DEBUG", text) => tracing::debug!(about, "{text}"),
-            ("INFO", text) => tracing::info!(about, "{text}"),
-            ("WARN", text) => tracing::warn!(about, "{text}"),
+            ("TRACE" | "DEBUG", text) => tracing::debug!(model, "{text}"),
+            ("INFO", text) => tracing::info!(model, "{text}"),
+            ("WARN", text) => tracing::warn!(model, "{text}"),
             // Aborts and panics write past the logger, without a level.
             _ => {
                 let text = line.strip_prefix("ERROR ").unwrap_or(line);
-                tracing::error!(about, "{text}");
+                tracing::error!(model, "{text}");
                 if errors.len() == KEPT_LINES {
                     errors.pop_front();
                 }

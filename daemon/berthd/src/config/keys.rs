@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_engine::protocol::{HostKernels, Sampling};
+use berth_engine::protocol::{HostKernels, PULSE, Sampling};
 use berth_plan::{ContextWish, DeviceId, HOST, KvType, Policy, Strategy, Wishes};
 use serde::{Deserialize, Deserializer};
 
@@ -20,6 +20,7 @@ use super::{
 
 pub const DEFAULT_PIN_CAP: Amount = Amount::Percent(25.0);
 pub const DEFAULT_HOST_BUDGET: Amount = Amount::Percent(90.0);
+const SHORTEST_HANG: Duration = PULSE.saturating_mul(4);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -48,6 +49,7 @@ struct LimitKeys {
     queue: Option<Count<65536>>,
     wait: Option<Time>,
     stop: Option<Time>,
+    hang: Option<Time>,
     slow_request: Option<Time>,
     slow_reader: Option<Time>,
 }
@@ -168,6 +170,11 @@ impl Keys {
         let time = |given: Option<Time>, seconds| {
             given.map_or(Duration::from_secs(seconds), |time| time.0)
         };
+        let hang = time(self.limits.hang, 300);
+        if hang < SHORTEST_HANG {
+            let problem = format!("under {SHORTEST_HANG:?}, healthy workers would be killed");
+            return Err(Fault::new(&["limits", "hang"], problem));
+        }
         Ok(Config {
             run_dir: folder(self.run_dir, &source.folders.run_dir),
             state_dir: folder(self.state_dir, &source.folders.state_dir),
@@ -178,6 +185,7 @@ impl Keys {
                 queue: self.limits.queue.map_or(256, |count| count.0 as usize),
                 wait: time(self.limits.wait, 10),
                 stop: time(self.limits.stop, 30),
+                hang,
                 // With no time at all, not even `ctl` would get through.
                 slow_request: time(self.limits.slow_request, 60).max(Duration::from_secs(1)),
                 slow_reader: time(self.limits.slow_reader, 600).max(Duration::from_secs(1)),

@@ -61,6 +61,8 @@ pub struct Limits {
     pub wait: Duration,
     /// How long running requests may go on once the daemon is told to stop.
     pub stop: Duration,
+    /// How long a child may get nowhere before it is killed.
+    pub hang: Duration,
     /// How long a client may take to send a request's head, and again its body.
     pub slow_request: Duration,
     /// How long a client may leave its answer unread.

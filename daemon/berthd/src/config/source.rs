@@ -72,12 +72,7 @@ impl Source {
             Err(error) => Err(error),
         }
         .map_err(|error| unreadable(&folder, &error))?;
-        // Editors keep their lock and swap files under hidden names.
-        let hidden = |file: &Path| {
-            file.file_name()
-                .is_none_or(|name| name.as_encoded_bytes()[0] == b'.')
-        };
-        files.retain(|file| file.extension().is_some_and(|end| end == "toml") && !hidden(file));
+        files.retain(|file| is_drop_in(file));
         files.sort();
         if self.required || self.file().exists() {
             files.insert(0, self.file().into());
@@ -114,6 +109,14 @@ impl Source {
         };
         expanded.components().collect()
     }
+}
+
+/// Editors keep their lock and swap files under hidden names.
+pub(super) fn is_drop_in(file: &Path) -> bool {
+    let is_hidden = file
+        .file_name()
+        .is_none_or(|name| name.as_encoded_bytes()[0] == b'.');
+    !is_hidden && file.extension().is_some_and(|end| end == "toml")
 }
 
 /// An ordinary user gets their own folders, except with the system's config.

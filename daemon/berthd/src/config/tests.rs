@@ -103,6 +103,7 @@ fn every_key_is_read() {
             queue: 8,
             wait: second,
             stop: 2 * second,
+            hang: Duration::from_secs(300),
             slow_request: 60 * second,
             slow_reader: 600 * second
         }
@@ -376,6 +377,6 @@ async fn every_way_of_replacing_a_file_is_seen_and_reading_is_not() {
                 .is_ok(),
             "edit {index}"
         );
-        watch.renew();
+        watch.read().await.unwrap();
     }
 }

@@ -1,32 +1,71 @@
 //! Notices that the config's files may have changed.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use notify::event::{AccessKind, AccessMode};
+use futures_util::FutureExt;
+use notify::event::{AccessKind, AccessMode, CreateKind, ModifyKind};
 use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::Source;
+use super::source::is_drop_in;
+use super::{Config, ConfigError, Source};
 
-/// A half-written file can be valid, so it is read only once it has been left alone this long.
+/// Half an edit can be valid, so the files are read only once they have been left alone this long.
 const QUIET: Duration = Duration::from_millis(300);
+/// The longest wait for a writer to close its file, or for edits to pause.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long after a reading the news may come that a write has overlapped it.
+const ECHO: Duration = Duration::from_millis(50);
 
 /// Watches folders, since a watch on a file ends when an editor renames another over it.
 pub struct Watch {
     source: Source,
-    changed: Arc<Notify>,
+    news: Arc<News>,
     watcher: Option<RecommendedWatcher>,
+}
+
+#[derive(Default)]
+struct News {
+    changed: Notify,
+    /// Files that have been written to and not yet closed.
+    unfinished: Mutex<BTreeSet<PathBuf>>,
+}
+
+impl News {
+    fn unfinished(&self) -> MutexGuard<'_, BTreeSet<PathBuf>> {
+        let locked = self.unfinished.lock();
+        locked.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note(&self, kind: EventKind, path: &Path) {
+        // A new link is whole at once, and nobody closes it.
+        let is_new_file = || {
+            let found = path.symlink_metadata();
+            found.is_ok_and(|found| found.is_file() && found.nlink() == 1)
+        };
+        let mut unfinished = self.unfinished();
+        match kind {
+            EventKind::Modify(ModifyKind::Data(_)) => _ = unfinished.insert(path.into()),
+            EventKind::Create(CreateKind::File) if is_new_file() => {
+                unfinished.insert(path.into());
+            }
+            EventKind::Modify(ModifyKind::Metadata(_)) => {}
+            _ => _ = unfinished.remove(path),
+        }
+        self.changed.notify_one();
+    }
 }
 
 impl Watch {
     pub fn new(source: Source) -> Self {
         let mut watch = Self {
             source,
-            changed: Arc::default(),
+            news: Arc::default(),
             watcher: None,
         };
         watch.renew();
@@ -35,12 +74,43 @@ impl Watch {
 
     /// Returns once something has changed and then come to rest.
     pub async fn changed(&mut self) {
-        self.changed.notified().await;
-        while timeout(QUIET, self.changed.notified()).await.is_ok() {}
+        self.news.changed.notified().await;
+        self.rest().await;
     }
 
-    /// Call it before each reading: folders may have come or gone, and links may lead elsewhere.
-    pub fn renew(&mut self) {
+    /// The config as it stood at a time when nobody was writing it.
+    pub async fn read(&mut self) -> Result<Config, ConfigError> {
+        const TRIES: usize = 5;
+        if !self.news.unfinished().is_empty() {
+            self.rest().await;
+        }
+        for _ in 1..TRIES {
+            self.news.changed.notified().now_or_never();
+            self.renew();
+            let config = self.source.read();
+            if timeout(ECHO, self.news.changed.notified()).await.is_err() {
+                return config;
+            }
+            self.rest().await;
+        }
+        self.renew();
+        self.source.read()
+    }
+
+    async fn rest(&mut self) {
+        let news = &self.news;
+        let rested = timeout(PATIENCE, async {
+            while timeout(QUIET, news.changed.notified()).await.is_ok()
+                || !news.unfinished().is_empty()
+            {}
+        });
+        if rested.await.is_err() {
+            news.unfinished().clear();
+        }
+    }
+
+    /// Folders may have come or gone, and links may lead elsewhere.
+    fn renew(&mut self) {
         match self.watcher() {
             Ok(watcher) => self.watcher = Some(watcher),
             Err(error) => tracing::warn!("edits to the config will need `ctl reload`: {error}"),
@@ -60,17 +130,19 @@ impl Watch {
             .filter_map(|step| step.parent().map(Path::to_owned));
         let folders: BTreeSet<PathBuf> = parents.chain(drop_ins.clone()).collect();
 
-        let matters =
-            move |path: &PathBuf| routes.contains(path) || path.parent() == drop_ins.as_deref();
-        let changed = self.changed.clone();
-        let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
-            let is_change = |event: Event| {
-                event.need_rescan() || (!is_reading(event.kind) && event.paths.iter().any(&matters))
-            };
-            if event.map_or(true, is_change) {
-                changed.notify_one();
+        let matters = move |path: &&PathBuf| {
+            routes.contains(*path) || (path.parent() == drop_ins.as_deref() && is_drop_in(path))
+        };
+        let news = self.news.clone();
+        let listen = move |event: notify::Result<Event>| match event {
+            Ok(event) if is_reading(event.kind) => {}
+            Ok(event) if !event.need_rescan() => {
+                let paths = event.paths.iter().filter(&matters);
+                paths.for_each(|path| news.note(event.kind, path));
             }
-        })?;
+            _ => news.changed.notify_one(),
+        };
+        let mut watcher = notify::recommended_watcher(listen)?;
         for folder in folders {
             match watcher.watch(&folder, RecursiveMode::NonRecursive) {
                 Err(error) if folder.read_dir().is_ok() => return Err(error),

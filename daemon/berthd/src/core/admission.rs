@@ -9,9 +9,11 @@ use berth_api::size_text;
 use berth_engine::protocol::Stats;
 use berth_plan::{MAX_CHECKS, Margins, Planned, Usage};
 
+use super::eviction::{Room, Standing};
+use super::failures::Setback;
 use super::leases::Claim;
-use super::model::{Missing, Phase, Step, Worker};
-use super::room::{Applicant, Obstacle, choose_victims};
+use super::model::{Missing, Phase, Step, Want, Worker};
+use super::room::Obstacle;
 use super::{Action, Core, Launch, WorkerId};
 
 pub struct Admission {
@@ -50,19 +52,6 @@ enum Freshness {
     Fresh,
 }
 
-/// In the order in which workers are given up.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
-    Leaving,
-    Idle,
-    Busy,
-}
-
-enum Room {
-    Found(Box<Planned>),
-    After(Vec<WorkerId>),
-}
-
 impl Admission {
     pub fn drain_at(&self) -> Option<Instant> {
         match &self.stage {
@@ -76,6 +65,10 @@ impl Admission {
             Stage::Room(search) => search.waits_for.as_deref(),
             _ => None,
         }
+    }
+
+    pub fn is_leasing(&self, model: &str) -> bool {
+        self.model == model && matches!(self.stage, Stage::Leasing(_))
     }
 
     /// Whether it needs the probe that is about to start.
@@ -139,8 +132,8 @@ impl Core {
             // The dry run has the devices until it ends, even for a load that is called off.
             checking @ Stage::Checking(_) => checking,
             Stage::Loading => {
-                let worker = self.models.get(&admission.model)?.worker.as_ref()?;
-                matches!(worker.phase, Phase::Loading(_)).then_some(Stage::Loading)?
+                let worker = self.workers().find(|it| it.id == admission.worker)?;
+                worker.is_loading().then_some(Stage::Loading)?
             }
             _ if !self.is_in_line(&admission) => {
                 self.release(admission.worker);
@@ -166,12 +159,12 @@ impl Core {
         let drain_at = *search
             .drain_at
             .get_or_insert(self.now + self.config.limits.wait);
-        let (others, overdue) = (self.standings(), self.now >= drain_at);
+        let (others, overdue) = (self.standings(&admission.model), self.now >= drain_at);
         if search.judged.replace((others.clone(), overdue)) == search.judged {
             return Some(Stage::Room(search));
         }
         let candidates: Vec<_> = others.iter().map(|&(_, worker)| worker).collect();
-        let room = self.find_room(admission, &candidates);
+        let room = self.find_room(&admission.model, &admission.margins, &candidates);
         let model = self.models.get_mut(&admission.model)?;
         let missing = model.missing.take();
         match room {
@@ -189,15 +182,21 @@ impl Core {
                 Some(Stage::Checking(planned))
             }
             Ok(Room::After(victims)) => {
+                let has = |standing| victims.iter().any(|&it| others.contains(&(standing, it)));
+                if !model.may_evict() && (has(Standing::Idle) || has(Standing::Busy)) {
+                    tracing::warn!(model = model.name, "not loaded again: others have its room");
+                    model.wanted = None;
+                    model.leave_line();
+                    return None;
+                }
                 // While one victim is busy the idle ones stay, as their going would not yet help.
-                let is_busy = |&victim| others.contains(&(Standing::Busy, victim));
-                let evict = overdue || !victims.iter().any(is_busy);
+                let evict = overdue || !has(Standing::Busy);
                 search.waits_for = Some(self.make_room(&admission.model, &victims, evict));
                 Some(Stage::Room(search))
             }
             Err(Obstacle::Missing(reason)) => {
                 if missing.is_none() {
-                    tracing::warn!("{reason}");
+                    tracing::warn!(model = model.name, "{reason}");
                 }
                 // Probes are frequent while a driver may be starting, and then grow rare.
                 let since = missing.map_or(self.now, |missing| missing.since);
@@ -208,83 +207,12 @@ impl Core {
                     since,
                     retry_at: self.now + pause,
                 });
-                model.wanted = true;
+                model.wanted.get_or_insert(Want::Load);
                 model.leave_line();
                 None
             }
             Err(Obstacle::Refused(cause)) => self.refuse(admission, cause),
         }
-    }
-
-    /// Every worker, the first to be given up first: by standing, then least recently used.
-    fn standings(&self) -> Vec<(Standing, WorkerId)> {
-        let standing = |worker: &Worker| match worker {
-            _ if worker.is_leaving() => Standing::Leaving,
-            _ if worker.is_idle() => Standing::Idle,
-            _ => Standing::Busy,
-        };
-        let mut workers: Vec<_> = self.workers().collect();
-        workers.sort_by_key(|worker| (standing(worker), worker.last_used));
-        workers
-            .iter()
-            .map(|worker| (standing(worker), worker.id))
-            .collect()
-    }
-
-    fn find_room(&self, admission: &Admission, candidates: &[WorkerId]) -> Result<Room, Obstacle> {
-        let model = &self.models[&admission.model];
-        let applicant = Applicant {
-            name: &admission.model,
-            config: &model.config,
-            survey: &model
-                .surveyed
-                .as_ref()
-                .expect("a model in line is surveyed")
-                .survey,
-            pin_cap: self.leases.cap(),
-            margins: &admission.margins,
-        };
-        let alone = applicant.alone(&self.ledger)?;
-        self.check_floor(&admission.model, alone.placement.pin.floor, 0)
-            .map_err(Obstacle::Refused)?;
-        let beside = |gone: &[WorkerId]| {
-            let planned = applicant.beside(&self.ledger, gone, &alone)?;
-            self.check_floor(
-                &admission.model,
-                planned.placement.pin.floor,
-                self.floors(gone),
-            )
-            .ok()?;
-            Some(planned)
-        };
-        if candidates.is_empty() {
-            return Ok(Room::Found(Box::new(alone)));
-        }
-        Ok(match beside(&[]) {
-            Some(planned) => Room::Found(Box::new(planned)),
-            None => Room::After(choose_victims(candidates, |gone| beside(gone).is_some())),
-        })
-    }
-
-    /// Says what the newcomer waits for.
-    fn make_room(&mut self, newcomer: &str, victims: &[WorkerId], evict: bool) -> String {
-        let mut names = Vec::new();
-        for (name, model) in &mut self.models {
-            if model
-                .worker
-                .as_ref()
-                .is_some_and(|worker| victims.contains(&worker.id))
-            {
-                names.push(name.as_str());
-                if evict {
-                    model.retire(&format!("{newcomer} needs its room"), &mut self.actions);
-                }
-            }
-        }
-        format!(
-            "{newcomer} is waiting for the room of {}",
-            names.join(" and ")
-        )
     }
 
     pub(super) fn checked(&mut self, outcome: Result<Usage, String>) {
@@ -328,35 +256,40 @@ impl Core {
     fn lease_and_spawn(&mut self, admission: &Admission, planned: Box<Planned>) -> Option<Stage> {
         // The cap may have been lowered since room was found.
         let demand = planned.placement.pin;
-        if let Err(cause) = self.check_floor(&admission.model, demand.floor, self.floors(&[])) {
+        if let Err(cause) = self.check_floor(&admission.model, demand.floor, &[]) {
             return self.refuse(admission, cause);
         }
         let model = self.models.get_mut(&admission.model)?;
         let pinning = model.config.pinning;
-        self.leases.claim(
-            admission.worker,
-            Claim {
-                demand,
-                limit: pinning.limit,
-            },
-        );
+        let workers = model.workers.iter();
+        let held: u64 = workers.map(|older| self.leases.may_lock(older.id)).sum();
+        let limit = pinning.limit.map(|limit| limit.saturating_sub(held));
+        if limit.is_some_and(|limit| limit < self.leases.whole_pages(demand.floor)) {
+            return Some(Stage::Leasing(planned));
+        }
+        self.leases.claim(admission.worker, Claim { demand, limit });
         let Some(lease) = self.leases.start(admission.worker) else {
             return Some(Stage::Leasing(planned));
         };
+        let surveyed = model.surveyed.clone()?;
+        let failure = model.failure.as_ref();
         let launch = Launch {
             model: admission.model.clone(),
-            path: model.surveyed.as_ref()?.first_shard.clone(),
+            path: surveyed.first_shard,
             placement: planned.placement.clone(),
             threads: model.config.setup.threads,
             kernels: model.config.setup.kernels,
             mmap: model.config.setup.wishes.mmap,
             tuning: pinning.tuning(lease),
+            is_restart: failure.is_some_and(|failure| failure.kind != Setback::CannotLoad),
         };
         model.step = Step::Idle;
-        model.worker = Some(Worker {
+        model.workers.push(Worker {
             id: admission.worker,
             phase: Phase::Loading(0.0),
             pid: None,
+            setup: model.config.setup.clone(),
+            survey: surveyed.survey,
             planned: *planned,
             stats: Stats {
                 pin_demand: demand,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use berth_api::Origin;
 
-use super::model::{Model, Phase, Step, Waiter};
+use super::model::{Model, Step, Waiter};
+use super::settling::Settling;
 use super::{Action, Ask, Core, Denial, Reply, Ticket};
 use crate::config::{LoadMode, suggest};
 
@@ -23,13 +24,14 @@ impl Core {
                 }
                 self.enqueue(ticket, &model, true)?;
             }
-            Ask::Unload { model } => return self.unload(ticket, &model),
+            Ask::Unload { model } => self.unload(ticket, &model)?,
             Ask::Probe { remotes } => self.probes.want(remotes, Some(ticket)),
             Ask::Reconfigure { config, unaffected } => {
-                return self
-                    .reconfigure(*config, &unaffected)
-                    .map(|changes| Some(Reply::Reconfigured(changes)));
+                let changes = self.reconfigure(*config, &unaffected)?;
+                let unsettled = self.unsettled();
+                return Ok(Some(Reply::Reconfigured { changes, unsettled }));
             }
+            Ask::Settle { models } => self.settling.push(Settling::new(ticket, models)),
         }
         Ok(None)
     }
@@ -52,11 +54,7 @@ impl Core {
             return Err(self.unknown(name));
         };
         let limit = self.config.limits.queue;
-        let running = model
-            .worker
-            .as_ref()
-            .map_or(0, |worker| worker.holders.len());
-        if !is_operator && model.waiters.len() + running >= limit {
+        if !is_operator && model.waiters.len() + model.active() >= limit {
             return Err(Denial::QueueFull {
                 model: name.into(),
                 limit,
@@ -80,10 +78,10 @@ impl Core {
     }
 
     /// Makes a model of a file that an operator has named by its path.
-    fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Denial> {
+    pub(super) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Denial> {
         match self.models.get(name) {
             None => {
-                let model = Model::new(self.config.defaults_for(file), Origin::File);
+                let model = Model::new(name, self.config.defaults_for(file), Origin::File);
                 self.models.insert(name.into(), model);
                 Ok(())
             }
@@ -99,7 +97,7 @@ impl Core {
         }
     }
 
-    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<Option<Reply>, Denial> {
+    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<(), Denial> {
         let Some(model) = self.models.get_mut(name) else {
             return Err(self.unknown(name));
         };
@@ -108,20 +106,18 @@ impl Core {
         model.retire("an operator asked for it", &mut self.actions);
         model.failure = None;
         model.removed |= model.origin == Origin::File;
-        if model.worker.is_none() {
-            return Ok(Some(Reply::Done));
-        }
         model.unloaders.push(ticket);
-        Ok(None)
+        Ok(())
     }
 
     pub(super) fn leave(&mut self, ticket: Ticket) {
+        self.settling.retain(|settling| settling.ticket != ticket);
         for model in self.models.values_mut() {
             model.waiters.retain(|waiter| waiter.ticket != ticket);
-            if let Some(worker) = &mut model.worker
-                && worker.holders.remove(&ticket)
-            {
-                worker.last_used = self.now;
+            for worker in &mut model.workers {
+                if worker.holders.remove(&ticket) {
+                    worker.last_used = self.now;
+                }
             }
         }
     }
@@ -129,11 +125,7 @@ impl Core {
     /// Hands ready models to those who wait for them, and ends waits for a missing device.
     pub(super) fn serve_waiters(&mut self) {
         for model in self.models.values_mut() {
-            if let Some(worker) = model
-                .worker
-                .as_mut()
-                .filter(|worker| worker.phase == Phase::Ready)
-            {
+            if let Some(worker) = model.workers.iter_mut().find(|worker| worker.is_ready()) {
                 for Waiter { ticket, .. } in model.waiters.drain(..) {
                     worker.holders.insert(ticket);
                     self.actions
@@ -160,7 +152,7 @@ impl Model {
     pub(super) fn dismiss(&mut self, denial: &Denial, actions: &mut Vec<Action>) {
         let waiters = mem::take(&mut self.waiters).into_iter();
         actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(denial.clone()))));
-        (self.wanted, self.replacing) = (false, false);
+        self.wanted = None;
         self.missing = None;
         self.leave_line();
     }

@@ -7,21 +7,22 @@ use std::sync::Arc;
 use berth_api::{Origin, size_text};
 use berth_plan::{Placement, Survey};
 
-use super::model::{Model, Phase};
+use super::model::{Model, Want};
+use super::workers::REPLACED;
 use super::{Action, Core, Denial, WorkerId};
-use crate::config::{Config, LoadMode, ModelConfig};
+use crate::config::{Config, LoadMode, ModelConfig, Setup};
 
 /// A model whose setup a new config would change, and that is loaded or is getting a new worker.
 pub struct Loaded {
     pub name: String,
     pub next: ModelConfig,
-    /// `None` where it is getting a new worker already.
-    pub running: Option<Running>,
+    /// Its workers that are ready or loading.
+    pub running: Vec<Running>,
 }
 
 pub struct Running {
     pub worker: WorkerId,
-    pub config: ModelConfig,
+    pub setup: Setup,
     pub survey: Arc<Survey>,
     pub placement: Placement,
 }
@@ -33,22 +34,17 @@ impl Core {
                 .models
                 .get(&name)
                 .filter(|model| model.config.setup != next.setup)?;
-            let worker = model
-                .worker
-                .as_ref()
-                .filter(|worker| worker.phase == Phase::Ready);
-            let running = worker
-                .zip(model.surveyed.as_ref())
-                .map(|(worker, surveyed)| Running {
-                    worker: worker.id,
-                    config: model.config.clone(),
-                    survey: surveyed.survey.clone(),
-                    placement: worker.planned.placement.clone(),
-                });
-            (running.is_some() || model.replacing).then_some(Loaded {
+            let running = model.staying().map(|worker| Running {
+                worker: worker.id,
+                setup: worker.setup.clone(),
+                survey: worker.survey.clone(),
+                placement: worker.planned.placement.clone(),
+            });
+            let is_replacing = model.wanted == Some(Want::Replacement) && model.missing.is_none();
+            (model.is_loaded() || is_replacing).then(|| Loaded {
                 name,
                 next,
-                running,
+                running: running.collect(),
             })
         };
         self.catalogue(config)
@@ -112,13 +108,26 @@ impl Core {
             }
             if let Some(failure) = &mut model.failure {
                 failure.retry_at = self.now;
-                model.wanted |= model.config.load == LoadMode::AtStart && model.worker.is_none();
+                if model.lags() {
+                    model.wanted = Some(Want::Replacement);
+                } else if model.config.load == LoadMode::AtStart && !model.is_loaded() {
+                    model.wanted.get_or_insert(Want::Load);
+                }
             }
         }
         let general = general
             .into_iter()
-            .filter_map(|(changed, sentence)| changed.then_some(sentence));
-        Ok(general.chain(self.update_catalogue(unaffected)).collect())
+            .filter_map(|(changed, sentence)| changed.then_some((None, sentence)));
+        let of_models = self.update_catalogue(unaffected).into_iter();
+        let of_models = of_models.map(|(name, change)| {
+            let sentence = format!("{name} {change}.");
+            (Some(name), sentence)
+        });
+        let logged = general.chain(of_models).map(|(model, sentence)| {
+            tracing::info!(model, "{sentence}");
+            sentence
+        });
+        Ok(logged.collect())
     }
 
     /// The models that there would be under `config`. Its own hide others of the same name.
@@ -141,7 +150,11 @@ impl Core {
         plain.chain(configured).collect()
     }
 
-    pub(super) fn update_catalogue(&mut self, unaffected: &[WorkerId]) -> Vec<String> {
+    /// Gives each model that has changed, with words that follow its name.
+    pub(super) fn update_catalogue(
+        &mut self,
+        unaffected: &[WorkerId],
+    ) -> Vec<(String, &'static str)> {
         let mut changes = Vec::new();
         if self.is_stopping() {
             return changes;
@@ -155,18 +168,19 @@ impl Core {
                     &mut self.actions,
                 );
                 model.retire("it was removed", &mut self.actions);
-                changes.push(format!("{name} is removed."));
+                changes.push((name.clone(), "is removed"));
             }
         }
         for (name, (config, origin)) in catalogue {
             let change = match self.models.get_mut(&name) {
                 Some(model) => model.update(config, origin, unaffected, &mut self.actions),
                 None => {
-                    self.models.insert(name.clone(), Model::new(config, origin));
+                    self.models
+                        .insert(name.clone(), Model::new(&name, config, origin));
                     Some("is added")
                 }
             };
-            changes.extend(change.map(|change| format!("{name} {change}.")));
+            changes.extend(change.map(|change| (name, change)));
         }
         changes
     }
@@ -177,7 +191,7 @@ impl Core {
 
     pub(super) fn forget_removed(&mut self) {
         self.models
-            .retain(|_, model| !model.removed || model.worker.is_some());
+            .retain(|_, model| !model.removed || !model.workers.is_empty());
     }
 }
 
@@ -194,7 +208,9 @@ impl Model {
         let before = mem::replace(&mut self.config, config);
         self.origin = origin;
         let newly_at_start = was_removed || before.load != LoadMode::AtStart;
-        self.wanted |= self.config.load == LoadMode::AtStart && newly_at_start && !self.is_loaded();
+        if self.config.load == LoadMode::AtStart && newly_at_start && !self.is_loaded() {
+            self.wanted.get_or_insert(Want::Load);
+        }
 
         if before.setup != self.config.setup {
             self.leave_line();
@@ -203,15 +219,8 @@ impl Model {
             if subject != self.subject() {
                 self.surveyed = None;
             }
-            if self.is_loaded()
-                && self
-                    .worker
-                    .as_ref()
-                    .is_some_and(|worker| !unaffected.contains(&worker.id))
-            {
-                self.retire("its settings have changed", actions);
-                (self.wanted, self.replacing) = (true, true);
-                return Some("gets a new worker once its requests are done");
+            if self.is_loaded() && self.replace_workers(unaffected, actions) {
+                return Some("gets a new worker");
             }
         }
         // A change to the machine is reported once, and not for each model.
@@ -219,5 +228,27 @@ impl Model {
         own.setup.hardware = self.config.setup.hardware.clone();
         let change = (own != self.config).then_some("has new settings");
         was_removed.then_some("is added").or(change)
+    }
+
+    /// Whether it takes another worker to get to the settings in force. One that is ready goes on
+    /// until its successor is.
+    fn replace_workers(&mut self, unaffected: &[WorkerId], actions: &mut Vec<Action>) -> bool {
+        let mut has_one = false;
+        for worker in self.workers.iter_mut().filter(|it| !it.is_leaving()) {
+            if unaffected.contains(&worker.id) {
+                worker.setup = self.config.setup.clone();
+            }
+            if !has_one && worker.setup == self.config.setup {
+                has_one = true;
+            } else if worker.is_loading() {
+                worker.retire(REPLACED, actions);
+            }
+        }
+        if !has_one {
+            self.wanted = Some(Want::Replacement);
+        } else if self.serving().is_some() && !self.lags() {
+            self.wanted = None;
+        }
+        !has_one
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use berth_engine::protocol::{HostKernels, Stats, Tuning};
 use berth_plan::{FoundDevice, Placement, Survey, Usage, Wishes};
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Setup};
 
@@ -33,6 +34,8 @@ pub enum Event {
     Worker(WorkerId, Report),
     /// The store's models, by name.
     Pulled(BTreeMap<String, PathBuf>),
+    /// The models that were loaded when the daemon last ran.
+    Restore(Vec<Remembered>),
     ConfigRejected(String),
     /// Drain and stop. The second time, do not wait for running requests.
     Stop,
@@ -64,6 +67,19 @@ pub enum Ask {
         config: Box<Config>,
         unaffected: Vec<WorkerId>,
     },
+    /// Waits until these models, and every worker's pins, are as the config says.
+    Settle {
+        models: Vec<String>,
+    },
+}
+
+/// A model that is loaded again after a restart. Its fields are a stored format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remembered {
+    pub name: String,
+    /// Where it was loaded by its path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<PathBuf>,
 }
 
 /// What a survey depends on, apart from the files' content.
@@ -124,8 +140,19 @@ pub enum Report {
     },
     Stats(Stats),
     Tuned(Stats),
-    /// Its process is reaped. The text says why it ended.
-    Ended(String),
+    /// It has brought its first request to a good end.
+    Answered,
+    /// It was killed for this cause, and its process does not end.
+    Stuck(String),
+    /// Its process is reaped.
+    Ended(Ending),
+}
+
+#[derive(Debug)]
+pub struct Ending {
+    pub cause: String,
+    /// It was killed or crashed, and did not give up by itself.
+    pub was_sudden: bool,
 }
 
 #[derive(Debug)]
@@ -147,6 +174,8 @@ pub enum Action {
     },
     Spawn(WorkerId, Box<Launch>),
     Tune(WorkerId, Tuning),
+    /// Store this list, in the order of loading.
+    Remember(Vec<Remembered>),
     /// Requests that still run fail with `cause`.
     Stop {
         worker: WorkerId,
@@ -164,13 +193,21 @@ pub struct Launch {
     pub kernels: HostKernels,
     pub mmap: bool,
     pub tuning: Tuning,
+    /// The worker before it has died.
+    pub is_restart: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Reply {
     Granted(WorkerId),
-    /// A sentence for each change that a new config made.
-    Reconfigured(Vec<String>),
+    Reconfigured {
+        /// A sentence for each.
+        changes: Vec<String>,
+        /// The models for [`Ask::Settle`].
+        unsettled: Vec<String>,
+    },
+    /// A sentence for each model. An error is a change that did not apply.
+    Settled(Vec<Result<String, String>>),
     Done,
 }
 

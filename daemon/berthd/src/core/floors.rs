@@ -2,24 +2,32 @@
 
 use berth_api::size_text;
 
+use super::model::{Model, Worker};
 use super::{Core, WorkerId};
 use crate::config::Config;
 
 impl Core {
-    /// Those of the running workers, but for the ones that are `gone`.
-    pub(super) fn floors(&self, gone: &[WorkerId]) -> u64 {
-        let staying = self.workers().filter(|worker| !gone.contains(&worker.id));
-        staying.map(|worker| self.leases.floor(worker.id)).sum()
-    }
-
-    /// Whether a model that is about to load can have this floor beside the others'.
-    pub(super) fn check_floor(&self, name: &str, floor: u64, of_others: u64) -> Result<(), String> {
-        let of_cap = self.leases.cap().saturating_sub(of_others);
-        fits(
+    /// Whether a model that is about to load can have this floor, once the workers in `gone` have
+    /// ended.
+    pub(super) fn check_floor(
+        &self,
+        name: &str,
+        floor: u64,
+        gone: &[WorkerId],
+    ) -> Result<(), String> {
+        let of_staying = |worker: &Worker| match gone.contains(&worker.id) {
+            true => 0,
+            false => self.leases.floor(worker.id),
+        };
+        let model = &self.models[name];
+        let of_all: u64 = self.workers().map(of_staying).sum();
+        let own: u64 = model.workers.iter().map(of_staying).sum();
+        let limit = model.config.pinning.limit;
+        floor_fits(
             name,
             self.leases.whole_pages(floor),
-            of_cap,
-            self.models[name].config.pinning.limit,
+            self.leases.cap().saturating_sub(of_all),
+            limit.map(|limit| limit.saturating_sub(own)),
         )
     }
 
@@ -27,21 +35,16 @@ impl Core {
     pub(super) fn check_floors(&self, config: &Config) -> Result<(), String> {
         let mut of_cap = self.host.pin_cap(config.pin_cap);
         for (name, (next, _)) in self.catalogue(config) {
-            let worker = self
-                .models
-                .get(&name)
-                .and_then(|model| model.worker.as_ref());
-            let floor = worker
-                .filter(|worker| !worker.is_leaving())
-                .map_or(0, |worker| self.leases.floor(worker.id));
-            fits(&name, floor, of_cap, next.pinning.limit)?;
+            let staying = self.models.get(&name).into_iter().flat_map(Model::staying);
+            let floor = staying.map(|worker| self.leases.floor(worker.id)).sum();
+            floor_fits(&name, floor, of_cap, next.pinning.limit)?;
             of_cap -= floor;
         }
         Ok(())
     }
 }
 
-fn fits(name: &str, floor: u64, of_cap: u64, limit: Option<u64>) -> Result<(), String> {
+pub fn floor_fits(name: &str, floor: u64, of_cap: u64, limit: Option<u64>) -> Result<(), String> {
     let (allowed, setting) = match limit {
         Some(limit) if limit < of_cap => (limit, "its policy's `pin`"),
         _ => (of_cap, "`pin_cap`"),

@@ -128,10 +128,20 @@ impl Leases {
         }
     }
 
+    /// The largest lease that the worker has not given up.
+    pub fn may_lock(&self, worker: WorkerId) -> u64 {
+        self.holders.get(&worker).map_or(0, Holder::may_lock) * self.page
+    }
+
     /// Whether the worker may still lock more than it was told last.
     pub fn is_shrinking(&self, worker: WorkerId) -> bool {
+        self.may_lock(worker) > self.lease(worker)
+    }
+
+    /// Whether the worker has acknowledged everything that it was told.
+    pub fn is_settled(&self, worker: WorkerId) -> bool {
         let holder = self.holders.get(&worker);
-        holder.is_some_and(|holder| holder.may_lock() * self.page > self.lease(worker))
+        holder.is_none_or(|holder| holder.leases.len() <= 1)
     }
 
     fn offer(&mut self, worker: WorkerId, pages: u64) -> u64 {

@@ -9,12 +9,16 @@ mod aliases;
 mod callers;
 mod catalogue;
 mod events;
+mod eviction;
+mod failures;
 mod floors;
 mod leases;
 mod ledger;
 mod model;
 mod probes;
+mod restart;
 mod room;
+mod settling;
 mod status;
 mod surveys;
 #[cfg(test)]
@@ -27,13 +31,15 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use self::admission::Admission;
-pub use self::catalogue::Loaded;
+pub use self::catalogue::{Loaded, Running};
 pub use self::events::*;
+pub use self::floors::floor_fits;
 use self::leases::Leases;
 pub use self::ledger::{Ledger, device_budget};
 use self::model::Model;
 use self::probes::Probes;
 pub use self::room::Applicant;
+use self::settling::Settling;
 use crate::config::Config;
 use crate::host::HostLimits;
 
@@ -49,6 +55,9 @@ pub struct Core {
     /// The one model that is being given room and loaded.
     admission: Option<Admission>,
     probes: Probes,
+    settling: Vec<Settling>,
+    /// As last stored.
+    remembered: Vec<Remembered>,
     /// Once the daemon is stopping: when running requests are cut off.
     stop_by: Option<Instant>,
     next_worker: u64,
@@ -69,6 +78,8 @@ impl Core {
             pin_peak: 0,
             admission: None,
             probes: Probes::default(),
+            settling: Vec::new(),
+            remembered: Vec::new(),
             stop_by: None,
             next_worker: 0,
             now,
@@ -100,6 +111,7 @@ impl Core {
                 self.pulled = pulled;
                 self.update_catalogue(&[]);
             }
+            Event::Restore(models) => self.restore(models),
             Event::ConfigRejected(error) => self.config_error = Some(error),
             Event::Stop => self.begin_stop(),
             Event::Tick => {}
@@ -111,6 +123,8 @@ impl Core {
         self.start_probe();
         self.tune_workers();
         self.forget_removed();
+        self.answer_settled();
+        self.remember();
         mem::take(&mut self.actions)
     }
 
@@ -120,11 +134,11 @@ impl Core {
             let missing = model.missing.as_ref();
             [
                 model.idle_deadline(),
-                model.worker.as_ref().and_then(|worker| worker.shrink_by),
+                model.workers.iter().filter_map(|it| it.shrink_by).min(),
                 model
                     .failure
                     .as_ref()
-                    .filter(|_| model.wanted)
+                    .filter(|_| model.is_needed())
                     .map(|failure| failure.retry_at),
                 missing.map(|missing| missing.retry_at),
                 missing
@@ -146,7 +160,7 @@ impl Core {
 
     /// Whether the daemon is stopping and every worker has ended.
     pub fn is_finished(&self) -> bool {
-        self.is_stopping() && self.models.values().all(|model| model.worker.is_none())
+        self.is_stopping() && self.workers().all(|worker| worker.is_stuck())
     }
 
     fn begin_stop(&mut self) {

@@ -1,36 +1,45 @@
 //! What the core knows about one model.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use berth_api::Origin;
 use berth_engine::protocol::{Stats, Tuning};
-use berth_plan::Planned;
+use berth_plan::{Planned, Survey};
 
+use super::failures::Failure;
 use super::{FileStamp, Subject, Surveyed, Ticket, WorkerId};
-use crate::config::{LoadMode, ModelConfig, Pinning};
-
-const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(120);
+use crate::config::{LoadMode, ModelConfig, Pinning, Setup};
 
 pub struct Model {
+    pub name: String,
     pub config: ModelConfig,
     pub origin: Origin,
-    /// No longer in the config or the store. It is forgotten once its worker has ended.
+    /// No longer in the config or the store. It is forgotten once its workers have ended.
     pub removed: bool,
-    /// To be loaded even if no caller waits for it.
-    pub wanted: bool,
-    /// New settings have ended its worker, and the next one is not ready yet.
-    pub replacing: bool,
+    /// Why it is to get a worker even if no caller waits for one.
+    pub wanted: Option<Want>,
     pub waiters: Vec<Waiter>,
-    /// Callers who wait for its worker to end.
+    /// Callers who wait for its workers to end.
     pub unloaders: Vec<Ticket>,
     pub step: Step,
     /// Good for as long as the files keep their stamp.
     pub surveyed: Option<Surveyed>,
     pub missing: Option<Missing>,
     pub failure: Option<Failure>,
-    pub worker: Option<Worker>,
+    /// Oldest first. At most one is ready and one is loading; the others are on their way out.
+    pub workers: Vec<Worker>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// The config says `at-start`, or a load waits for a device.
+    Load,
+    /// Its worker was started under settings that no longer hold.
+    Replacement,
+    /// It was loaded until its worker died or the daemon stopped. Lower turns come back first.
+    Return { turn: usize },
 }
 
 pub struct Waiter {
@@ -39,7 +48,7 @@ pub struct Waiter {
     pub is_operator: bool,
 }
 
-/// How far a model without a worker has come towards one.
+/// How far a model has come towards its next worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Idle,
@@ -55,19 +64,13 @@ pub struct Missing {
     pub retry_at: Instant,
 }
 
-pub struct Failure {
-    pub cause: String,
-    /// Failures in a row.
-    pub count: u32,
-    pub retry_at: Instant,
-    /// Of the files that failed. Others may be tried at once.
-    pub stamp: Option<FileStamp>,
-}
-
 pub struct Worker {
     pub id: WorkerId,
     pub phase: Phase,
     pub pid: Option<u32>,
+    /// What it was started under, or later settings that would start it just the same.
+    pub setup: Setup,
+    pub survey: Arc<Survey>,
     pub planned: Planned,
     pub stats: Stats,
     pub holders: BTreeSet<Ticket>,
@@ -86,23 +89,26 @@ pub enum Phase {
     Ready,
     Draining(String),
     Stopping(String),
+    /// Killed, but held in the kernel by a driver or a disk. It keeps its memory, and nothing
+    /// waits for it.
+    Stuck,
 }
 
 impl Model {
-    pub fn new(config: ModelConfig, origin: Origin) -> Self {
+    pub fn new(name: &str, config: ModelConfig, origin: Origin) -> Self {
         Self {
-            wanted: config.load == LoadMode::AtStart,
+            name: name.into(),
+            wanted: (config.load == LoadMode::AtStart).then_some(Want::Load),
             config,
             origin,
             removed: false,
-            replacing: false,
             waiters: Vec::new(),
             unloaders: Vec::new(),
             step: Step::Idle,
             surveyed: None,
             missing: None,
             failure: None,
-            worker: None,
+            workers: Vec::new(),
         }
     }
 
@@ -111,42 +117,46 @@ impl Model {
     }
 
     pub fn is_needed(&self) -> bool {
-        self.wanted || !self.waiters.is_empty()
+        self.wanted.is_some() || !self.waiters.is_empty()
     }
 
-    /// Whether it has a worker that is not on its way out.
+    /// Its workers that are not on their way out.
+    pub fn staying(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(|worker| !worker.is_leaving())
+    }
+
+    /// Its workers that still run.
+    pub fn living(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(|worker| !worker.is_stuck())
+    }
+
     pub fn is_loaded(&self) -> bool {
-        self.worker
-            .as_ref()
-            .is_some_and(|worker| !worker.is_leaving())
+        self.staying().next().is_some()
     }
 
-    /// The failure that keeps it from being tried now. An operator's load is always tried.
-    pub fn backing_off(&self, now: Instant) -> Option<&Failure> {
-        let insists = self.waiters.iter().any(|waiter| waiter.is_operator);
-        self.failure
-            .as_ref()
-            .filter(|failure| now < failure.retry_at && !insists)
+    /// The worker that takes new requests.
+    pub fn serving(&self) -> Option<&Worker> {
+        self.workers.iter().find(|worker| worker.is_ready())
     }
 
-    /// Each failure in a row doubles the time until the next try.
-    pub fn record_failure(
-        &mut self,
-        cause: String,
-        stamp: Option<FileStamp>,
-        now: Instant,
-    ) -> &mut Failure {
-        let before = self.failure.take().filter(|failure| failure.stamp == stamp);
-        let count = before.map_or(0, |failure| failure.count) + 1;
-        let delay = FIRST_BACK_OFF
-            .saturating_mul(2u32.saturating_pow(count - 1))
-            .min(LONGEST_BACK_OFF);
-        self.failure.insert(Failure {
-            cause,
-            count,
-            retry_at: now + delay,
-            stamp,
-        })
+    pub fn is_outdated(&self, worker: &Worker) -> bool {
+        worker.setup != self.config.setup
+    }
+
+    /// Whether it still answers with settings that no longer hold.
+    pub fn lags(&self) -> bool {
+        self.serving()
+            .is_some_and(|worker| self.is_outdated(worker))
+    }
+
+    /// Whether it needs a worker and may start one: never two with the same settings.
+    pub fn lacks_worker(&self) -> bool {
+        self.is_needed() && self.living().all(|worker| self.is_outdated(worker))
+    }
+
+    /// Requests that its workers have.
+    pub fn active(&self) -> usize {
+        self.workers.iter().map(|worker| worker.holders.len()).sum()
     }
 
     pub fn stamp(&self) -> Option<FileStamp> {
@@ -155,18 +165,35 @@ impl Model {
 
     /// When it is unloaded for lack of use.
     pub fn idle_deadline(&self) -> Option<Instant> {
-        let worker = self.worker.as_ref().filter(|worker| worker.is_idle())?;
+        let worker = self.serving().filter(|worker| worker.is_idle())?;
         Some(worker.last_used + self.config.idle_unload?)
     }
 }
 
 impl Worker {
+    pub fn is_loading(&self) -> bool {
+        matches!(self.phase, Phase::Loading(_))
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.phase == Phase::Ready
+    }
+
     pub fn is_leaving(&self) -> bool {
-        matches!(self.phase, Phase::Draining(_) | Phase::Stopping(_))
+        !self.is_loading() && !self.is_ready()
+    }
+
+    /// Whether it takes new leases now.
+    pub fn listens(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::Draining(_))
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.phase == Phase::Stuck
     }
 
     pub fn is_idle(&self) -> bool {
-        self.phase == Phase::Ready && self.holders.is_empty()
+        self.is_ready() && self.holders.is_empty()
     }
 }
 

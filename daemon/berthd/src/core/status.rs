@@ -1,8 +1,8 @@
 //! What the core shows of itself.
 
-use berth_api::{CacheCounts, ListedModel, ModelState, ModelStatus, PinStatus, Status};
+use berth_api::{CacheCounts, ListedModel, ModelState, ModelStatus, PinStatus, PinnedBy, Status};
 
-use super::model::{Model, Phase, Step};
+use super::model::{Model, Phase, Step, Want, Worker};
 use super::{Core, Ledger};
 use crate::config::{Config, ModelConfig};
 
@@ -71,8 +71,14 @@ impl Core {
             queued: model.waiters.len() as u64,
             ..ModelStatus::default()
         };
-        let Some(worker) = &model.worker else {
+        let Some(worker) = model.shown_worker() else {
             return Some(unloaded);
+        };
+        let sum = |bytes: fn(&Worker) -> u64| model.workers.iter().map(bytes).sum();
+        let pinned_by = PinnedBy {
+            weights: sum(|worker| worker.stats.pinned.weights),
+            staging: sum(|worker| worker.stats.pinned.staging),
+            engine: sum(|worker| worker.stats.pinned.engine),
         };
         let stats = &worker.stats;
         let used_cache = stats.cache.filter(|cache| cache.uses > 0);
@@ -83,10 +89,10 @@ impl Core {
             },
             pid: worker.pid,
             plan: Some(worker.planned.plan.clone()),
-            active: worker.holders.len() as u64,
-            lease: worker.tuning.lease,
-            pinned: stats.pinned.total(),
-            pinned_by: stats.pinned,
+            active: model.active() as u64,
+            lease: sum(|worker| worker.tuning.lease),
+            pinned: pinned_by.total(),
+            pinned_by,
             pin_note: stats.pin_note.clone(),
             tokens: stats.tokens,
             cache: stats.cache.map(|cache| CacheCounts {
@@ -100,14 +106,13 @@ impl Core {
     }
 
     fn state(&self, name: &str, model: &Model) -> (ModelState, Option<String>) {
-        if let Some(worker) = &model.worker {
-            return match &worker.phase {
-                Phase::Loading(_) => (ModelState::Loading, None),
-                Phase::Ready => (ModelState::Ready, None),
-                Phase::Draining(why) | Phase::Stopping(why) => {
-                    (ModelState::Draining, Some(why.clone()))
-                }
-            };
+        match model.shown_worker().map(|worker| &worker.phase) {
+            Some(Phase::Loading(_)) => return (ModelState::Loading, None),
+            Some(Phase::Ready) => return (ModelState::Ready, model.lag()),
+            Some(Phase::Draining(why) | Phase::Stopping(why)) => {
+                return (ModelState::Draining, Some(why.clone()));
+            }
+            Some(Phase::Stuck) | None => {}
         }
         let in_line = matches!(model.step, Step::InLine(_));
         let waits_for = match self.admission.as_ref().filter(|_| in_line) {
@@ -122,5 +127,23 @@ impl Core {
             _ if model.is_needed() => (ModelState::Loading, None),
             _ => (ModelState::Unloaded, None),
         }
+    }
+}
+
+impl Model {
+    /// The one that answers, or will, or else the last to go.
+    fn shown_worker(&self) -> Option<&Worker> {
+        self.staying().next().or(self.living().last())
+    }
+
+    /// Why it answers with settings that no longer hold, if it does.
+    fn lag(&self) -> Option<String> {
+        let why = match (&self.missing, &self.failure) {
+            _ if !self.lags() => return None,
+            (Some(missing), _) => &missing.reason,
+            (None, Some(failure)) if self.wanted != Some(Want::Replacement) => &failure.cause,
+            _ => "a new worker is on its way",
+        };
+        Some(format!("it has its earlier settings: {why}"))
     }
 }

@@ -1,32 +1,43 @@
 //! The first step of a load. It takes nothing from other models, so a bad file costs them nothing.
 
-use std::time::Instant;
-
-use berth_api::Origin;
-
-use super::model::{Model, Step};
-use super::{Action, Core, Denial, FileStamp, Finding, Subject, WorkerId};
+use super::failures::Setback;
+use super::model::{Model, Step, Want};
+use super::{Action, Core, Denial, Finding, Subject, WorkerId};
 
 impl Core {
     pub(super) fn start_surveys(&mut self) {
+        let (now, wait) = (self.now, self.config.limits.wait);
+        let is_due = |model: &Model| {
+            // Callers sit out a short back-off after a death. Otherwise they get a look at the
+            // files, which may have been mended, and then their answer.
+            let backs_off = model.backing_off(now).is_some_and(|failure| {
+                model.waiters.is_empty()
+                    || (failure.kind != Setback::CannotLoad && failure.retry_at <= now + wait)
+            });
+            let missing = model.missing.as_ref();
+            model.lacks_worker() && !backs_off && missing.is_none_or(|it| now >= it.retry_at)
+        };
+        // Models that lay side by side may do so again only if they come in the same order.
+        let turn = |model: &Model| match model.wanted {
+            Some(Want::Return { turn }) if model.waiters.is_empty() => Some(turn),
+            _ => None,
+        };
+        let not_in_line = |model: &&Model| !matches!(model.step, Step::InLine(_)) && is_due(model);
+        let models = self.models.values();
+        let first = models.filter(not_in_line).filter_map(turn).min();
+
         for (name, model) in &mut self.models {
             if !model.is_needed() {
                 model.leave_line();
-                continue;
-            }
-            let backing_off = model.backing_off(self.now);
-            // A caller gets a look at the files even during back-off, as they may have been mended.
-            let pauses = (backing_off.is_some() && model.waiters.is_empty())
-                || model
-                    .missing
-                    .as_ref()
-                    .is_some_and(|missing| self.now < missing.retry_at);
-            if model.step == Step::Idle && model.worker.is_none() && !pauses {
-                let unless = backing_off.map_or(model.stamp(), |failure| failure.stamp);
+            } else if model.step == Step::Idle
+                && is_due(model)
+                && turn(model).is_none_or(|turn| Some(turn) == first)
+            {
+                let backing_off = model.backing_off(now);
                 self.actions.push(Action::Survey {
                     model: name.clone(),
                     subject: model.subject(),
-                    unless,
+                    unless: backing_off.map_or(model.stamp(), |failure| failure.stamp),
                 });
                 model.step = Step::Surveying;
             }
@@ -42,7 +53,7 @@ impl Core {
             return;
         };
         model.step = Step::Idle;
-        if model.subject() != *subject || !model.is_needed() {
+        if model.subject() != *subject || !model.lacks_worker() {
             return;
         }
         match finding {
@@ -74,22 +85,5 @@ impl Core {
             self.next_worker += 1;
             model.step = Step::InLine(WorkerId(self.next_worker));
         }
-    }
-}
-
-impl Model {
-    /// Its load has failed.
-    pub(super) fn fail(
-        &mut self,
-        cause: String,
-        stamp: Option<FileStamp>,
-        now: Instant,
-        actions: &mut Vec<Action>,
-    ) {
-        tracing::warn!("{cause}");
-        self.dismiss(&Denial::Failed(cause.clone()), actions);
-        self.record_failure(cause, stamp, now);
-        // A mistyped path should not stay in the list.
-        self.removed |= self.origin == Origin::File;
     }
 }

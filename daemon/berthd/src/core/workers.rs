@@ -2,34 +2,31 @@
 
 use std::time::Duration;
 
-use berth_engine::protocol::Stats;
+use berth_plan::PinDemand;
 
+use super::failures::Setback;
 use super::leases::Claim;
 use super::model::{Model, Phase, Worker};
-use super::{Action, Core, Reply, Report, WorkerId};
-use crate::config::LoadMode;
+use super::{Action, Core, Denial, Ending, Reply, Report, WorkerId};
 
 /// A worker answers between two steps of the engine, and no step takes this long.
 const SHRINK_WAIT: Duration = Duration::from_secs(120);
-/// A worker that has served this long is not failing again and again.
-const STEADY: Duration = Duration::from_secs(60);
+pub const REPLACED: &str = "its settings have changed";
 
 impl Core {
     pub(super) fn workers(&self) -> impl Iterator<Item = &Worker> {
-        self.models
-            .values()
-            .filter_map(|model| model.worker.as_ref())
+        self.models.values().flat_map(|model| &model.workers)
     }
 
     pub(super) fn reported(&mut self, id: WorkerId, report: Report) {
-        let has_it = |model: &Model| model.worker.as_ref().is_some_and(|worker| worker.id == id);
-        let Some((name, model)) = self.models.iter_mut().find(|(_, model)| has_it(model)) else {
+        let Some((index, model)) = self.models.values_mut().find_map(|model| {
+            let index = model.workers.iter().position(|worker| worker.id == id)?;
+            Some((index, model))
+        }) else {
             return;
         };
-        let Some(worker) = &mut model.worker else {
-            return;
-        };
-        let is_loading = matches!(worker.phase, Phase::Loading(_));
+        let worker = &mut model.workers[index];
+        let is_loading = worker.is_loading();
         match report {
             Report::Started { pid } => worker.pid = Some(pid),
             Report::Loading(share) if is_loading => worker.phase = Phase::Loading(share),
@@ -39,14 +36,17 @@ impl Core {
                 self.ledger.correct(id, &worker.planned);
                 worker.stats = stats;
                 if is_loading {
-                    tracing::info!(
-                        model = name,
-                        "ready after {:.1?}",
-                        self.now - worker.started
-                    );
+                    let took = self.now - worker.started;
+                    tracing::info!(model = model.name, "ready after {took:.1?}");
                     worker.phase = Phase::Ready;
                     worker.last_used = self.now;
-                    (model.wanted, model.replacing) = (false, false);
+                    model.wanted = None;
+                    model
+                        .failure
+                        .take_if(|failure| failure.kind == Setback::CannotLoad);
+                    for older in &mut model.workers[..index] {
+                        older.retire(REPLACED, &mut self.actions);
+                    }
                 }
             }
             Report::Stats(stats) => worker.stats = stats,
@@ -55,9 +55,20 @@ impl Core {
                 worker.shrink_by = None;
                 self.leases.acknowledge(id);
             }
-            Report::Ended(cause) => {
-                let name = name.clone();
-                self.ended(&name, &cause);
+            Report::Answered if worker.setup == model.config.setup => model.failure = None,
+            Report::Answered => {}
+            Report::Stuck(cause) => {
+                let mut worker = model.workers.remove(index);
+                let was_sudden = true;
+                let ending = Ending { cause, was_sudden };
+                model.lose(&worker, ending, self.now, &mut self.actions);
+                (worker.phase, worker.shrink_by) = (Phase::Stuck, None);
+                model.workers.insert(index, worker);
+            }
+            Report::Ended(ending) => {
+                let worker = model.workers.remove(index);
+                model.lose(&worker, ending, self.now, &mut self.actions);
+                self.release(id);
             }
         }
         self.pin_peak = self.pin_peak.max(self.pinned());
@@ -67,46 +78,6 @@ impl Core {
         self.workers()
             .map(|worker| worker.stats.pinned.total())
             .sum()
-    }
-
-    fn ended(&mut self, name: &str, cause: &str) {
-        let Some(model) = self.models.get_mut(name) else {
-            return;
-        };
-        let Some(worker) = model.worker.take() else {
-            return;
-        };
-        match &worker.phase {
-            Phase::Stopping(why) => {
-                tracing::info!(model = name, "unloaded: {why}");
-                model.failure = None;
-            }
-            Phase::Loading(_) => {
-                let cause = format!("{name} cannot load: {cause}");
-                model.fail(cause, model.stamp(), self.now, &mut self.actions);
-            }
-            Phase::Draining(_) => tracing::error!("{name} stopped: {cause}"),
-            Phase::Ready => {
-                tracing::error!("{name} stopped: {cause}");
-                model
-                    .failure
-                    .take_if(|_| self.now - worker.started >= STEADY);
-                let failure = model.record_failure(
-                    format!("{name} stopped: {cause}"),
-                    model.stamp(),
-                    self.now,
-                );
-                // One death may be bad luck.
-                if failure.count == 1 {
-                    failure.retry_at = self.now;
-                }
-                model.wanted = model.config.load == LoadMode::AtStart;
-            }
-        }
-        let unloaders = model.unloaders.drain(..);
-        self.actions
-            .extend(unloaders.map(|ticket| Action::Reply(ticket, Ok(Reply::Done))));
-        self.release(worker.id);
     }
 
     /// Call it only when no process has the memory.
@@ -122,86 +93,117 @@ impl Core {
         let is_past = |deadline| matches!(deadline, Some(at) if self.now >= at);
         for model in self.models.values_mut() {
             if is_past(model.idle_deadline()) {
+                model.wanted = None;
                 model.retire("it was idle", &mut self.actions);
             }
-            let Some(worker) = &mut model.worker else {
-                continue;
-            };
-            if let Phase::Draining(why) = &worker.phase
-                && (worker.holders.is_empty() || is_past(self.stop_by))
-            {
-                self.actions.push(worker.stop(why.clone(), false));
-            } else if is_past(worker.shrink_by) {
-                // Its phase stays, so that its end counts as a failure.
-                worker.shrink_by = None;
-                let cause =
-                    format!("its worker did not give back pinned memory within {SHRINK_WAIT:?}");
-                self.actions.push(Action::Stop {
-                    worker: worker.id,
-                    cause,
-                    at_once: true,
-                });
+            for worker in &mut model.workers {
+                if let Phase::Draining(why) = &worker.phase
+                    && (worker.holders.is_empty() || is_past(self.stop_by))
+                {
+                    self.actions.push(worker.stop(why.clone(), false));
+                } else if is_past(worker.shrink_by) {
+                    // Its phase stays, so that its end counts as a failure.
+                    worker.shrink_by = None;
+                    let cause = format!(
+                        "its worker did not give back pinned memory within {SHRINK_WAIT:?}"
+                    );
+                    self.actions.push(Action::Stop {
+                        worker: worker.id,
+                        cause,
+                        at_once: true,
+                    });
+                }
             }
+            model.answer_unloaders(&mut self.actions);
         }
     }
 
     /// Sends each worker its lease and its settings, where they have changed.
     pub(super) fn tune_workers(&mut self) {
         for model in self.models.values() {
-            if let Some(Worker {
-                id,
-                stats: Stats { pin_demand, .. },
-                ..
-            }) = model.worker
-            {
-                self.leases.claim(
-                    id,
-                    Claim {
-                        demand: pin_demand,
-                        limit: model.config.pinning.limit,
+            let admission = self.admission.as_ref();
+            let awaits_lease = admission.is_some_and(|next| next.is_leasing(&model.name));
+            let mut limit = model.config.pinning.limit;
+            for (index, worker) in model.workers.iter().enumerate() {
+                let (mut demand, held) = (worker.stats.pin_demand, self.leases.may_lock(worker.id));
+                // A policy's `pin` is for the whole model, so a worker makes way for its successor.
+                if limit.is_some() && (awaits_lease || index + 1 < model.workers.len()) {
+                    demand.want = demand.floor;
+                }
+                let kept = PinDemand {
+                    floor: held,
+                    want: held,
+                };
+                let claim = match worker.phase {
+                    Phase::Stuck => Claim {
+                        demand: kept,
+                        limit: None,
                     },
-                );
+                    _ => Claim { demand, limit },
+                };
+                self.leases.claim(worker.id, claim);
+                limit = limit.map(|limit| limit.saturating_sub(held));
             }
         }
         let changes = self.leases.rebalance();
         for model in self.models.values_mut() {
-            let Some(worker) = &mut model.worker else {
-                continue;
-            };
-            let tuning = model.config.pinning.tuning(self.leases.lease(worker.id));
-            if tuning != worker.tuning {
-                if !changes.iter().any(|&(changed, _)| changed == worker.id) {
-                    self.leases.repeat(worker.id);
+            for worker in &mut model.workers {
+                let tuning = model.config.pinning.tuning(self.leases.lease(worker.id));
+                if tuning != worker.tuning {
+                    if !changes.iter().any(|&(changed, _)| changed == worker.id) {
+                        self.leases.repeat(worker.id);
+                    }
+                    worker.tuning = tuning;
+                    self.actions.push(Action::Tune(worker.id, tuning));
                 }
-                worker.tuning = tuning;
-                self.actions.push(Action::Tune(worker.id, tuning));
-            }
-            let listens = matches!(worker.phase, Phase::Ready | Phase::Draining(_));
-            if listens && self.leases.is_shrinking(worker.id) {
-                worker.shrink_by.get_or_insert(self.now + SHRINK_WAIT);
+                if worker.listens() && self.leases.is_shrinking(worker.id) {
+                    worker.shrink_by.get_or_insert(self.now + SHRINK_WAIT);
+                }
             }
         }
     }
 }
 
 impl Model {
-    /// Its worker gets no new requests, and stops after its last.
     pub(super) fn retire(&mut self, why: &str, actions: &mut Vec<Action>) {
-        let Some(worker) = &mut self.worker else {
+        for worker in &mut self.workers {
+            worker.retire(why, actions);
+        }
+    }
+
+    fn answer_unloaders(&mut self, actions: &mut Vec<Action>) {
+        // A request that came during the drain may have brought a new worker.
+        if self.living().any(Worker::is_leaving) {
             return;
-        };
-        match worker.phase {
-            Phase::Loading(_) => actions.push(worker.stop(why.into(), true)),
-            Phase::Ready if worker.holders.is_empty() => {
-                actions.push(worker.stop(why.into(), false))
-            }
-            Phase::Ready => worker.phase = Phase::Draining(why.into()),
-            Phase::Draining(_) | Phase::Stopping(_) => {}
+        }
+        for ticket in self.unloaders.drain(..) {
+            let reply = match self.workers.iter().find(|worker| worker.is_stuck()) {
+                Some(stuck) => Err(Denial::Failed(stuck.stuck_text())),
+                None => Ok(Reply::Done),
+            };
+            actions.push(Action::Reply(ticket, reply));
         }
     }
 }
 
 impl Worker {
+    /// It gets no new requests, and stops after its last.
+    pub(super) fn retire(&mut self, why: &str, actions: &mut Vec<Action>) {
+        match self.phase {
+            Phase::Loading(_) => actions.push(self.stop(why.into(), true)),
+            Phase::Ready if self.holders.is_empty() => actions.push(self.stop(why.into(), false)),
+            Phase::Ready => self.phase = Phase::Draining(why.into()),
+            Phase::Draining(_) | Phase::Stopping(_) | Phase::Stuck => {}
+        }
+    }
+
+    pub(super) fn stuck_text(&self) -> String {
+        format!(
+            "process {} was killed but has not ended, and keeps its memory. A driver or a disk has hung",
+            self.pid.unwrap_or_default()
+        )
+    }
+
     fn stop(&mut self, why: String, at_once: bool) -> Action {
         self.phase = Phase::Stopping(why.clone());
         self.shrink_by = None;

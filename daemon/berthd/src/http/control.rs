@@ -43,6 +43,13 @@ async fn status(State(app): State<App>) -> Result<Json<Status>, ApiError> {
     Ok(Json(app.supervisor.look(Core::status).await?))
 }
 
+/// Both sockets have this one.
+pub async fn metrics(State(app): State<App>) -> Result<Response, ApiError> {
+    let status = app.supervisor.look(Core::status).await?;
+    let page = app.supervisor.metrics.scrape(status);
+    Ok(([(CONTENT_TYPE, crate::metrics::CONTENT_TYPE)], page).into_response())
+}
+
 async fn list(State(app): State<App>) -> Result<Json<Vec<ListedModel>>, ApiError> {
     app.supervisor.read_store(&app.store);
     let mut models = app.supervisor.look(Core::list).await?;
@@ -138,15 +145,15 @@ async fn plan(State(app): State<App>, request: Request) -> Result<Json<Plan>, Ap
         config.setup.wishes.context = context_wish(context);
     }
     Ok(Json(match request.rig {
-        Some(rig) => preview::on_a_rig(&rig, &name, &config.setup).await?,
+        Some(rig) => {
+            preview::on_a_rig(&rig, &name, &config.setup, app.supervisor.hang_limit()).await?
+        }
         None => preview::on_this_machine(&app.supervisor, &name, &config).await?,
     }))
 }
 
 async fn reload(State(app): State<App>) -> Result<Json<Reloaded>, ApiError> {
-    Ok(Json(Reloaded {
-        changes: app.reloads.reload().await?,
-    }))
+    Ok(Json(app.reloads.reload().await?))
 }
 
 /// What an operator means by a model.

@@ -3,8 +3,7 @@
 use berth_engine::protocol::{Answer, Piece, Task, TokenUsage};
 
 use super::ApiError;
-use crate::children::Answers;
-use crate::core::{Ask, Denial};
+use crate::requests::Answers;
 use crate::supervisor::Supervisor;
 
 #[derive(Debug)]
@@ -27,18 +26,8 @@ pub enum Progress {
 impl Inference {
     /// Returns once the model is loaded and has accepted the task, so that every refusal comes
     /// before a stream begins.
-    pub async fn start(mut self, supervisor: &Supervisor) -> Result<Answering, ApiError> {
-        let (model, defaults) = supervisor
-            .look(|core| {
-                let model = core.real_name(self.model);
-                let defaults = core.request_defaults(&model);
-                (model, defaults)
-            })
-            .await?;
-        defaults.fill_in(&mut self.task);
-        let granted = supervisor.ask(Ask::Answer { model }).await?;
-        let worker = granted.worker.clone().ok_or(Denial::Stopping)?;
-        let mut answers = worker.start(self.task, Box::new(granted));
+    pub async fn start(self, supervisor: &Supervisor) -> Result<Answering, ApiError> {
+        let mut answers = Answers::start(supervisor, self.model, self.task).await?;
         match answers.next().await {
             Answer::Accepted { prompt_tokens } => Ok(Answering {
                 answers,

@@ -76,6 +76,7 @@ fn outermost(routes: Router) -> Router {
 fn inference_routes() -> Router<App> {
     Router::new()
         .route("/health", get(health))
+        .route("/metrics", get(control::metrics))
         .route("/v1/models", get(openai::models))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/completions", post(openai::completion))

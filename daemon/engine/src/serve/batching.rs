@@ -75,15 +75,15 @@ impl<'m> Batcher<'m> {
         self.drop_closed();
     }
 
-    /// Runs one step. There must be a request.
-    pub fn step(&mut self, reuse_prefixes: bool) -> berth_ggml::Result<Step> {
+    /// Runs one step. There must be a request. `begins` hears first of those that are new in it.
+    pub fn step(&mut self, reuse_prefixes: bool, begins: impl Fn(u64)) -> berth_ggml::Result<Step> {
         self.steps += 1;
         if !reuse_prefixes || self.whole_inputs {
             self.free_sequences()
                 .into_iter()
                 .for_each(|sequence| self.truncate(sequence, 0));
         }
-        self.admit();
+        self.admit(begins);
         self.make_room();
 
         let (shares, embeds) = self.shares();
@@ -138,7 +138,7 @@ impl<'m> Batcher<'m> {
         }
     }
 
-    fn admit(&mut self) {
+    fn admit(&mut self, begins: impl Fn(u64)) {
         let need = |request: &Request| request.tokens.len() + request.tokens_left().min(HEADROOM);
         while let Some(next) = self.waiting.front() {
             let needed = need(next)
@@ -156,9 +156,10 @@ impl<'m> Batcher<'m> {
             let mut request = self.waiting.pop_front().expect("it was just seen");
             // The last token runs again, for its logits.
             self.truncate(sequence, shared.min(request.tokens.len() - 1));
-            request
-                .cached
-                .get_or_insert(self.sequences[sequence].tokens.len());
+            if request.cached.is_none() {
+                request.cached = Some(self.sequences[sequence].tokens.len());
+                begins(request.id);
+            }
             // A task's other choices go to the back, so that thousands of inputs hold nobody up.
             let siblings = self.waiting.iter().take_while(|next| next.id == request.id);
             self.waiting.rotate_left(siblings.count());

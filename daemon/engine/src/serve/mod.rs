@@ -6,6 +6,7 @@
 mod batching;
 mod chat;
 mod control_tokens;
+mod file_guard;
 mod intake;
 mod logprobs;
 mod report;
@@ -21,13 +22,14 @@ use berth_experts::{Executor, Streaming};
 use berth_ggml::LoadMode;
 
 use self::batching::Batcher;
+use self::file_guard::FileGuard;
 use self::intake::{Intake, Prepared};
 use self::report::Reporter;
 
-use crate::Error;
 use crate::channel::{Inbox, Outbox};
 use crate::load::{Placed, Running};
 use crate::protocol::{Answer, Command, Event, Load, TokenUsage, Tuning};
+use crate::{Error, pulse};
 
 /// The engine's share of the progress bar; the executor has the rest.
 const ENGINE_SHARE: f32 = 0.7;
@@ -47,6 +49,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
 
     let mut shown = 0.0;
     let mut progress = |share: f32| {
+        berth_ggml::note_progress();
         if share >= shown + 0.01 {
             shown = share;
             outbox.send(&Event::Loading(share));
@@ -76,6 +79,8 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
         progress(ENGINE_SHARE + share * (1.0 - ENGINE_SHARE))
     })?;
 
+    let mut files = FileGuard::new(&placed.files, load.mmap)?;
+    pulse::mark_loaded();
     let reporter = Arc::new(Reporter::new(&executor, outbox.clone()));
     outbox.send(&Event::Ready {
         usage: placed.usage(&context, executor.held()),
@@ -95,7 +100,14 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
                 take_in(intake, &command_queue, &orders, outbox)
             })
             .expect("a thread for the intake");
-        if let Err(error) = run(&mut batcher, &mut executor, &order_queue, &reporter, outbox) {
+        if let Err(error) = run(
+            &mut batcher,
+            &mut executor,
+            &mut files,
+            &order_queue,
+            &reporter,
+            outbox,
+        ) {
             // The scope cannot end while the intake waits for commands.
             drop(executor);
             report::fail(outbox, &error);
@@ -124,7 +136,7 @@ fn take_in<'m>(
         let order = match command {
             Command::Start { id, task } => {
                 let say = |answer| outbox.send(&Event::Answer { id, answer });
-                let task = match intake.prepare(id, *task) {
+                let task = match pulse::INTAKE.switched(|| intake.prepare(id, *task)) {
                     Ok(task) => task,
                     Err(refusal) => {
                         say(Answer::Refused(refusal));
@@ -158,6 +170,7 @@ fn take_in<'m>(
 fn run<'m>(
     batcher: &mut Batcher<'m>,
     executor: &mut Executor,
+    files: &mut FileGuard,
     orders: &Receiver<Order<'m>>,
     reporter: &Reporter,
     outbox: &Outbox,
@@ -165,26 +178,35 @@ fn run<'m>(
     loop {
         let order = if batcher.is_idle() {
             executor.follow();
-            orders.recv().or(Err(TryRecvError::Disconnected))
+            pulse::ENGINE
+                .switched(|| orders.recv())
+                .or(Err(TryRecvError::Disconnected))
         } else {
             orders.try_recv()
         };
         match order {
-            Ok(Order::Start(id, task)) => batcher.enqueue(id, task),
+            Ok(Order::Start(id, task)) => {
+                files.check()?;
+                batcher.enqueue(id, task);
+            }
             Ok(Order::Cancel(id)) => batcher.cancel(id),
             Err(TryRecvError::Disconnected) => return Ok(()),
             Err(TryRecvError::Empty) => {
                 // A cached prefix changes the shapes of a prompt's steps, and so how sums are rounded.
                 let reuse_prefixes = !executor.handle().is_frozen();
-                let step = batcher.step(reuse_prefixes).map_err(|error| {
+                let begins = |id| outbox.send(&Event::Began { id });
+                let step = batcher.step(reuse_prefixes, begins).map_err(|error| {
                     executor
                         .take_error()
                         .map_or(Error::Engine(error), Error::Experts)
                 })?;
+                berth_ggml::note_progress();
+                files.check_now_and_then()?;
                 executor.tend();
                 reporter.count(step.tokens, executor.counts());
                 for (id, answer) in step.answers {
                     if matches!(answer, Answer::Done { .. }) {
+                        files.check()?;
                         reporter.report();
                     }
                     outbox.send(&Event::Answer { id, answer });

@@ -152,6 +152,7 @@ impl Link {
         let queue = self.queue(home.unwrap_or(dispatcher.host.device))?;
         // SAFETY: the caller's promise.
         for part in unsafe { self.parse(graph, home, dispatcher) }?.iter() {
+            berth_ggml::note_progress();
             match part {
                 Parsed::Region(region, graph) => dispatcher.run(region, &mut { *graph }, home)?,
                 Parsed::Dense(operation) => {

@@ -1,4 +1,4 @@
-//! Loading, failing, reloading and stopping.
+//! Loading, unloading and stopping.
 
 use berth_api::ModelState;
 
@@ -52,7 +52,7 @@ fn failed_loads_back_off_unless_the_file_changes_or_an_operator_insists() {
         assert!(
             world
                 .denial(request)
-                .starts_with("a cannot load: its worker was killed")
+                .starts_with("a cannot load: its worker gave up")
         );
         world.pass(1);
     }
@@ -66,23 +66,6 @@ fn failed_loads_back_off_unless_the_file_changes_or_an_operator_insists() {
     assert_eq!(world.spawned, 5);
     (world.stamp, world.loads_fail) = (1, false);
     world.answer("a");
-}
-
-#[test]
-fn a_dead_worker_frees_its_memory_and_comes_back_more_slowly_each_time() {
-    let mut world = World::new(&one_model("models.a.load = \"at-start\""));
-    world.settle();
-    world.kill(world.worker("a"));
-    assert_eq!(world.core.status().devices[0].booked, 0);
-    world.settle();
-    world.kill(world.worker("a"));
-    world.pass(3);
-    assert_eq!(
-        world.model("a").reason.unwrap(),
-        "a stopped: its worker was killed"
-    );
-    world.pass(1);
-    assert_eq!(world.ready(), ["a"]);
 }
 
 #[test]
@@ -110,21 +93,6 @@ fn an_unload_is_done_only_when_the_worker_is_reaped() {
 }
 
 #[test]
-fn changed_settings_bring_a_new_worker_while_requests_wait() {
-    let config = models(&[("a", 100), ("b", 100)]);
-    let mut world = World::new(&config);
-    world.answer("b");
-    let (running, old, other) = (world.request("a"), world.worker("a"), world.worker("b"));
-    world.reconfigure(&(config + "models.a.threads = 1"));
-    let waiting = world.request("a");
-    assert!(!world.replies.contains_key(&waiting));
-    world.leave(running);
-    world.settle();
-    assert!(world.is_granted(waiting));
-    assert!(world.worker("a") != old && world.worker("b") == other);
-}
-
-#[test]
 fn leases_follow_the_cap_and_the_models_in_place() {
     let config = |cap| models(&[("a", 100), ("b", 100)]) + &format!("host.pin_cap = \"{cap}\"");
     let mut world = World::new(&config("400M"));
@@ -143,7 +111,7 @@ fn leases_follow_the_cap_and_the_models_in_place() {
             .denial(too_low)
             .contains("b needs 1.0 MiB of pinned memory")
     );
-    world.kill(world.worker("a"));
+    world.ask(Ask::Unload { model: "a".into() });
     world.settle();
     assert_eq!((pinned(&world), world.spawned), ([0, 100], 2));
     assert_eq!(world.core.status().pin.peak, 400 * MIB);
@@ -156,10 +124,7 @@ fn a_worker_that_keeps_its_pinned_memory_is_killed() {
     world.reconfigure(&one_model("host.pin_cap = \"10M\""));
     world.stall(120);
     world.settle();
-    assert_eq!(
-        (world.model("a").state, world.core.status().pin.used),
-        (ModelState::Failed, 0)
-    );
+    assert_eq!((world.spawned, world.core.status().pin.used), (2, 10 * MIB));
 }
 
 #[test]

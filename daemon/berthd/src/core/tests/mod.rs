@@ -1,7 +1,9 @@
 mod admission;
+mod faults;
 mod findings;
 mod lifecycle;
 mod properties;
+mod reloading;
 mod world;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -18,6 +18,7 @@ enum Step {
     Leave(Index),
     Finish(Index),
     Kill(Index),
+    Settle,
     Probe,
     Stall(u64),
     Cards(u32),
@@ -61,6 +62,7 @@ fn step() -> impl Strategy<Value = Step> {
         6 => any::<Index>().prop_map(Step::Leave),
         40 => any::<Index>().prop_map(Step::Finish),
         1 => any::<Index>().prop_map(Step::Kill),
+        1 => Just(Step::Settle),
         1 => Just(Step::Probe),
         3 => (1..15u64).prop_map(Step::Stall),
         1 => (1..3u32).prop_map(Step::Cards),
@@ -87,6 +89,10 @@ fn take(world: &mut World, step: Step) {
             world.finish(index.index(world.chores.len()))
         }
         Step::Kill(index) if !workers.is_empty() => world.kill(*index.get(&workers)),
+        Step::Settle => {
+            let models = world.core.unsettled();
+            world.ask(Ask::Settle { models });
+        }
         Step::Probe => {
             _ = world.ask(Ask::Probe {
                 remotes: vec!["127.0.0.1:1".into()],
@@ -128,6 +134,14 @@ proptest! {
         prop_assert!(locked <= world.core.pin_cap());
         prop_assert_eq!(world.core.status().pin.used, locked);
         prop_assert!(world.core.ledger().workers().iter().eq(world.processes.keys()));
+
+        // With loads that work, one more reload leaves each model one worker with its settings.
+        world.loads_fail = false;
+        world.reconfigure(&config(400_000, 1000, false, true));
+        world.pass(200);
+        for model in world.core.models.values() {
+            prop_assert!(model.workers.len() <= 1 && !model.lags(), "{}", model.name);
+        }
     }
 
     #[test]

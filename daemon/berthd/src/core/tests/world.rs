@@ -10,6 +10,7 @@ use berth_plan::{DeviceAddress, PinDemand, Placement, Usage};
 
 use super::findings::{CARD_MEMORY, CONTEXT_BYTES};
 use crate::config::Config;
+use crate::core::model::Model;
 use crate::core::*;
 use crate::host::HostLimits;
 
@@ -40,6 +41,8 @@ pub struct World {
     pub chores: VecDeque<Chore>,
     pub processes: BTreeMap<WorkerId, Process>,
     pub spawned: usize,
+    /// What a restart would find on disk.
+    pub remembered: Vec<Remembered>,
     pub replies: BTreeMap<Ticket, Result<Reply, Denial>>,
     /// The callers who have not left.
     pub present: Vec<Ticket>,
@@ -61,6 +64,7 @@ pub struct Process {
     pub placement: Placement,
     pub usage: Usage,
     pub locked: u64,
+    is_stuck: bool,
     orders: VecDeque<Order>,
 }
 
@@ -90,6 +94,7 @@ impl World {
             chores: VecDeque::new(),
             processes: BTreeMap::new(),
             spawned: 0,
+            remembered: Vec::new(),
             replies: BTreeMap::new(),
             present: Vec::new(),
             tickets: 0,
@@ -213,20 +218,45 @@ impl World {
     }
 
     pub fn kill(&mut self, id: WorkerId) {
+        self.end(id, "its worker was killed", true);
+    }
+
+    fn end(&mut self, id: WorkerId, cause: &str, was_sudden: bool) {
         self.processes.remove(&id);
+        let cause = cause.into();
         self.tell(Event::Worker(
             id,
-            Report::Ended("its worker was killed".into()),
+            Report::Ended(Ending { cause, was_sudden }),
         ));
     }
 
+    /// The process stays, and does nothing more until it is killed again.
+    pub fn wedge(&mut self, id: WorkerId) {
+        self.processes.get_mut(&id).unwrap().is_stuck = true;
+        self.tell(Event::Worker(id, Report::Stuck("its worker hung".into())));
+    }
+
+    /// Oldest first.
+    pub fn workers(&self, model: &str) -> Vec<WorkerId> {
+        let own = self.processes.iter().filter(|(_, it)| it.model == model);
+        own.map(|(&id, _)| id).collect()
+    }
+
+    #[track_caller]
     pub fn worker(&self, model: &str) -> WorkerId {
-        *self
-            .processes
-            .iter()
-            .find(|(_, process)| process.model == model)
-            .unwrap()
-            .0
+        let workers = self.workers(model);
+        assert_eq!(workers.len(), 1);
+        workers[0]
+    }
+
+    /// Does chores until one more worker has been started, which has then yet to load.
+    #[track_caller]
+    pub fn until_spawn(&mut self) -> WorkerId {
+        let before = self.spawned;
+        while self.spawned == before {
+            self.finish(0);
+        }
+        *self.processes.keys().last().unwrap()
     }
 
     pub fn finish(&mut self, chore: usize) {
@@ -260,6 +290,7 @@ impl World {
                 .chores
                 .push_back(Chore::Check(self.usage(&path, &placement))),
             Action::Spawn(id, launch) => self.spawn(id, *launch),
+            Action::Remember(models) => self.remembered = models,
             Action::Tune(id, tuning) => self.order(id, Order::Tune(tuning.lease)),
             Action::Stop {
                 worker, at_once, ..
@@ -290,11 +321,13 @@ impl World {
         }: Launch,
     ) {
         assert!(tuning.lease >= placement.pin.floor && tuning.lease % 4096 == 0);
+        let Model {
+            config, workers, ..
+        } = &self.core.models[&model];
+        let mut others = workers.iter().filter(|it| it.id != id && !it.is_stuck());
         assert!(
-            self.processes
-                .values()
-                .all(|process| process.model != model),
-            "two workers for {model}"
+            others.all(|other| other.setup != config.setup && !other.is_loading()),
+            "{model} is started twice"
         );
         let usage = self.usage(&path, &placement);
         for (device, used) in placement.devices.iter().zip(&usage.devices) {
@@ -315,6 +348,7 @@ impl World {
                 placement,
                 usage,
                 locked: tuning.lease,
+                is_stuck: false,
                 orders: VecDeque::new(),
             },
         );
@@ -328,7 +362,7 @@ impl World {
     }
 
     fn run(&mut self, id: WorkerId) {
-        let Some(process) = self.processes.get_mut(&id) else {
+        let Some(process) = self.processes.get_mut(&id).filter(|it| !it.is_stuck) else {
             return;
         };
         let stats = |process: &Process| Stats {
@@ -351,7 +385,7 @@ impl World {
                 process.locked = lease;
                 Report::Tuned(stats(process))
             }
-            Some(Order::Load | Order::Stop) => return self.kill(id),
+            Some(Order::Load | Order::Stop) => return self.end(id, "its worker gave up", false),
             None => return,
         };
         self.tell(Event::Worker(id, report));

@@ -1,0 +1,116 @@
+//! Signs of life for the supervisor, which ends a child that falls silent.
+//!
+//! That a thread runs proves nothing, as a driver spins while it waits for a card that has hung.
+//! So a pulse needs work that has been finished, or nothing to do.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::{fs, thread};
+
+use berth_plan::{DeviceAddress, Placement};
+use nix::sys::resource::{UsageWho, getrusage};
+
+use crate::protocol::PULSE;
+
+/// A thread's spells of work and rest, counted: it is odd during work.
+pub struct Lane(AtomicU64);
+
+/// The main thread, which loads the model and runs its steps.
+pub static ENGINE: Lane = Lane(AtomicU64::new(1));
+pub static INTAKE: Lane = Lane(AtomicU64::new(0));
+static IS_LOADED: AtomicBool = AtomicBool::new(false);
+
+impl Lane {
+    /// Rests for the time of `spell` if the lane works, and works if it rests.
+    pub fn switched<T>(&self, spell: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        let outcome = spell();
+        self.0.fetch_add(1, Ordering::Relaxed);
+        outcome
+    }
+
+    fn spells(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+pub fn mark_loaded() {
+    IS_LOADED.store(true, Ordering::Relaxed);
+}
+
+/// Calls `send` from a thread of its own, for as long as this process gets anywhere.
+pub fn start(placement: Option<&Placement>, send: impl Fn() + Send + 'static) {
+    let mut devices = placement.into_iter().flat_map(|it| &it.devices);
+    let has_remote = devices.any(|device| matches!(device.address, DeviceAddress::Remote(_)));
+    thread::spawn(move || {
+        let mut last = Signs::default();
+        loop {
+            thread::sleep(PULSE);
+            let now = Signs::read(has_remote);
+            if now.shows_life_since(&last) {
+                send();
+                last = now;
+            }
+        }
+    });
+}
+
+#[derive(Clone, Copy, Default)]
+struct Signs {
+    engine: u64,
+    intake: u64,
+    /// A sum of counts that rise during the engine's work.
+    work: u64,
+}
+
+impl Signs {
+    fn read(has_remote: bool) -> Self {
+        // A slow disk keeps one operation, or the mapping of a file, busy for minutes.
+        let paging = getrusage(UsageWho::RUSAGE_SELF).map_or(0, |usage| {
+            let is_loading = !IS_LOADED.load(Ordering::Relaxed);
+            let new_pages = usage.minor_page_faults() * i64::from(is_loading);
+            usage.major_page_faults() + usage.block_reads() + new_pages
+        });
+        // So does a slow link, on which the engine sleeps and wakes as the bytes go through.
+        let wakings = has_remote.then(engine_wakings).flatten().unwrap_or(0);
+        Self {
+            engine: ENGINE.spells(),
+            intake: INTAKE.spells(),
+            work: berth_ggml::progress() + paging as u64 + wakings,
+        }
+    }
+
+    fn shows_life_since(&self, last: &Self) -> bool {
+        let is_free = |spells: u64, before| spells.is_multiple_of(2) || spells != before;
+        (is_free(self.engine, last.engine) || self.work != last.work)
+            && is_free(self.intake, last.intake)
+    }
+}
+
+fn engine_wakings() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let mut lines = status.lines();
+    let count = lines.find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))?;
+    count.trim().parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_busy_thread_does_not_hide_another_that_has_hung() {
+        let lives = |last: [u64; 3], now: [u64; 3]| {
+            let [last, now] = [last, now].map(|[engine, intake, work]| Signs {
+                engine,
+                intake,
+                work,
+            });
+            now.shows_life_since(&last)
+        };
+        assert!(lives([2, 0, 5], [2, 0, 5]), "both rest");
+        assert!(lives([3, 0, 5], [3, 0, 6]), "a long step");
+        assert!(lives([2, 1, 5], [2, 3, 5]), "one prompt after another");
+        assert!(!lives([3, 0, 5], [3, 8, 5]), "a step has hung");
+        assert!(!lives([3, 1, 5], [7, 1, 9]), "a template has hung");
+    }
+}
