@@ -4,8 +4,10 @@
 #include <chat.h>
 #include <llama-grammar.h>
 
+#include <cstdio>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 
 struct berth_template {
     common_chat_templates_ptr templates;
@@ -36,6 +38,22 @@ common_chat_templates_inputs read_conversation(const berth_template & chat, cons
         inputs.chat_template_kwargs[name] = value.dump();
     }
     return inputs;
+}
+
+// The engine prints a grammar that it cannot read, and with it a client's tools, to the log.
+llama_grammar * read_grammar(const llama_vocab * vocab, const std::string & rules, bool lazy,
+                             const std::vector<std::string> & patterns) {
+    static FILE * const nowhere = fopen("/dev/null", "we");
+    struct Hush {
+        FILE * const usual = std::exchange(stderr, nowhere ? nowhere : stderr);
+        ~Hush() { stderr = usual; }
+    } hush;
+
+    std::vector<const char *> pointers;
+    for (const auto & pattern : patterns) {
+        pointers.push_back(pattern.c_str());
+    }
+    return llama_grammar_init_impl(vocab, rules.c_str(), "root", lazy, pointers.data(), pointers.size(), nullptr, 0);
 }
 
 common_json describe_format(const common_chat_params & params) {
@@ -129,14 +147,9 @@ llama_grammar * berth_grammar_new(const llama_vocab * vocab, const char * format
         for (const auto & trigger : given.at("triggers")) {
             patterns.push_back(trigger.contains("word") ? regex_escape(trigger.at("word")) : trigger.at("pattern").get<std::string>());
         }
-        std::vector<const char *> pointers;
-        for (const auto & pattern : patterns) {
-            pointers.push_back(pattern.c_str());
-        }
-        const std::string rules = given.at("grammar");
-        grammar.reset(llama_grammar_init_impl(vocab, rules.c_str(), "root", lazy, pointers.data(), pointers.size(), nullptr, 0));
+        grammar.reset(read_grammar(vocab, given.at("grammar"), lazy, patterns));
         if (!grammar) {
-            throw std::runtime_error("it repeats too much, or refers to itself before anything else");
+            throw std::runtime_error("it refers to itself before anything else, or the engine misreads the chat template");
         }
         // Such a grammar describes the answer from its opening, which the prompt already holds.
         if (!lazy) {

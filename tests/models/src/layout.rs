@@ -36,10 +36,14 @@ pub fn metadata(spec: &Spec) -> Metadata {
         Family::Dense | Family::Moe | Family::Scaled => "llama",
         Family::Merged => "hy_v3",
         Family::Biased => "gpt-oss",
+        Family::Encoder => "bert",
     };
     let mut metadata = tokenizer::metadata(spec);
     metadata.set("general.architecture", architecture);
     metadata.set("general.name", "generated");
+    if spec.family == Family::Encoder {
+        metadata.set("tokenizer.ggml.token_type_count", 2u32);
+    }
     let mut set = |key: &str, value: Value| metadata.set(format!("{architecture}.{key}"), value);
     set("block_count", spec.layers.into());
     set("context_length", spec.context.into());
@@ -59,7 +63,7 @@ pub fn metadata(spec: &Spec) -> Metadata {
         "feed_forward_length",
         if unequal { widths() } else { spec.ffn.into() },
     );
-    if spec.family != Family::Dense {
+    if Family::WITH_EXPERTS.contains(&spec.family) {
         set("expert_count", spec.experts.into());
         set("expert_used_count", spec.experts_used.into());
         set("expert_feed_forward_length", spec.ffn.into());
@@ -67,6 +71,12 @@ pub fn metadata(spec: &Spec) -> Metadata {
     match spec.family {
         Family::Merged => set("expert_weights_norm", true.into()),
         Family::Biased => set("attention.sliding_window", 128u32.into()),
+        Family::Encoder => {
+            set("attention.layer_norm_epsilon", 1e-5f32.into());
+            set("attention.causal", false.into());
+            // The mean of its tokens.
+            set("pooling_type", 1u32.into());
+        }
         _ => {}
     }
     metadata
@@ -88,6 +98,10 @@ pub fn tensors(spec: &Spec) -> Vec<(TensorShape, Fill)> {
             spread: 1.0,
         },
     );
+    if spec.family == Family::Encoder {
+        list.encoder();
+        return list.tensors;
+    }
     for layer in 0..spec.layers {
         list.prefix = format!("blk.{layer}.");
         list.attention();
@@ -140,6 +154,37 @@ impl List<'_> {
     /// tokens apart and route them differently.
     fn residual_gain(&self) -> f32 {
         1.0 / (self.spec.layers as f32).sqrt()
+    }
+
+    fn encoder(&mut self) {
+        let Spec {
+            width,
+            ffn,
+            weights,
+            ..
+        } = *self.spec;
+        let norm = |list: &mut Self, name: &str| {
+            list.floats(&format!("{name}.weight"), &[width], NORM);
+            list.floats(&format!("{name}.bias"), &[width], BIAS);
+        };
+        self.floats("position_embd.weight", &[width, self.spec.context], BIAS);
+        norm(self, "token_embd_norm");
+        for layer in 0..self.spec.layers {
+            self.prefix = format!("blk.{layer}.");
+            let kv = self.spec.kv_heads * self.spec.head_size;
+            for (name, dims) in [
+                ("attn_q", [width, width]),
+                ("attn_k", [width, kv]),
+                ("attn_v", [width, kv]),
+                ("attn_output", [width, width]),
+                ("ffn_up", [width, ffn]),
+                ("ffn_down", [ffn, width]),
+            ] {
+                self.matrix(name, weights, &dims, 1.0);
+            }
+            norm(self, "attn_output_norm");
+            norm(self, "layer_output_norm");
+        }
     }
 
     fn attention(&mut self) {

@@ -24,6 +24,8 @@ pub enum Family {
     Biased,
     /// `llama` with a `.scale` for each expert of gate, up and down.
     Scaled,
+    /// `bert`, which embeds a whole input at once and writes no text.
+    Encoder,
 }
 
 impl Family {

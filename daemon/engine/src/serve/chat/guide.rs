@@ -19,6 +19,14 @@ enum Phase {
     Answering,
 }
 
+/// What may begin while a call is owed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Call,
+    CallOrReasoning,
+    Any,
+}
+
 pub struct Guide<'m> {
     vocab: Vocab<'m>,
     rules: Arc<Rules>,
@@ -76,18 +84,22 @@ impl<'m> Guide<'m> {
             .pick(logits)
             .ok_or("the model gave no usable logits; its file may be damaged")?;
         // Asking about one token is far quicker than about all, and mostly it is allowed.
-        if !self.allowed(wanted..wanted + 1).is_empty() {
+        if !self
+            .allowed(wanted..wanted + 1, Next::CallOrReasoning)
+            .is_empty()
+        {
             return Ok(Some(wanted));
         }
-        let everything = 0..logits.len() as Token;
-        let mut allowed = self.allowed(everything.clone());
-        if allowed.is_empty() && std::mem::take(&mut self.owes_call) {
-            // This format wants something before its call, which the grammar still requires.
-            allowed = self.allowed(everything);
-        }
-        if allowed.is_empty() {
-            return Err("the model has no token with which its answer could keep to the format");
-        }
+        // A model is steered to its call, unless its format wants something else first.
+        let allowed = [Next::Call, Next::CallOrReasoning, Next::Any]
+            .into_iter()
+            .find_map(|next| {
+                self.owes_call &= next != Next::Any;
+                Some(self.allowed(0..logits.len() as Token, next))
+                    .filter(|allowed| !allowed.is_empty())
+            });
+        let allowed = allowed
+            .ok_or("the model has no token with which its answer could keep to the format")?;
         let mut kept = vec![f32::NEG_INFINITY; logits.len()];
         for token in allowed {
             kept[token as usize] = logits[token as usize];
@@ -124,21 +136,21 @@ impl<'m> Guide<'m> {
         self.grammar.as_ref().filter(|_| !rests)
     }
 
-    fn allowed(&self, tokens: std::ops::Range<Token>) -> Vec<Token> {
+    fn allowed(&self, tokens: std::ops::Range<Token>, next: Next) -> Vec<Token> {
         let Some(grammar) = self.grammar() else {
             return tokens.collect();
         };
         let must_open = self.owes_call && self.phase != Phase::Reasoning;
         grammar.allowed(tokens.filter(|token| {
-            !self.rules.unspelt.contains(token) && (!must_open || self.leads_to_call(*token))
+            !self.rules.unspelt.contains(token) && (!must_open || self.begins(next, *token))
         }))
     }
 
-    fn leads_to_call(&self, token: Token) -> bool {
+    fn begins(&self, next: Next, token: Token) -> bool {
         let written = [&self.written[..], &self.rules.spell(token, self.vocab)].concat();
         let text = written.trim_ascii_start();
-        let reasoning =
-            (self.phase == Phase::Opening).then_some(&self.rules.format.reasoning_start);
+        let may_reason = next == Next::CallOrReasoning && self.phase == Phase::Opening;
+        let reasoning = may_reason.then_some(&self.rules.format.reasoning_start);
         let mut openings = self
             .rules
             .call_openings

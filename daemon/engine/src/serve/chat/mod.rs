@@ -4,6 +4,10 @@ mod guide;
 mod parts;
 mod pattern;
 mod schema;
+#[cfg(test)]
+mod stage;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 

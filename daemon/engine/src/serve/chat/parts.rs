@@ -135,7 +135,7 @@ impl Parts {
 
     /// White space is held back at the end of a part, since a mark that follows would swallow it.
     fn catch_up(&mut self, parsed: Parsed, is_last: bool) -> Result<(), &'static str> {
-        let reasoning = beyond(&mut self.sent.reasoning, parsed.reasoning.trim_end())?;
+        let reasoning = beyond(&mut self.sent.reasoning, parsed.reasoning.trim())?;
         if !reasoning.is_empty() {
             self.send(Piece::Reasoning(reasoning));
         }
