@@ -1,5 +1,7 @@
 //! Binds the engine's internal headers and builds the C++ shim against its vendored source.
 
+mod build_static;
+
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -46,6 +48,10 @@ fn main() {
         .includes(includes)
         .files(["shim/engine.cpp", "shim/chat.cpp"])
         .compile("berth_shim");
+
+    if env::var_os("CARGO_FEATURE_DYNAMIC_BACKENDS").is_none() {
+        build_static::add_missing_parts(&source, &cache);
+    }
 
     let backends = env::var("DEP_LLAMA_BACKENDS_DIR").unwrap_or_default();
     println!("cargo::rustc-env=BUILT_BACKENDS={backends}");

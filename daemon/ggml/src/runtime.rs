@@ -1,6 +1,6 @@
 //! Starts the engine once in a process: its log and its back ends.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::sync::{Mutex, Once};
 
@@ -9,6 +9,15 @@ use crate::{Error, c_path, owned, sys};
 /// The engine reports a failure as a null pointer and logs the cause, so errors are kept here.
 static LOGGED_ERRORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 const ERRORS_KEPT: usize = 4;
+
+/// Each file, and the back end that it holds.
+const GPU_PLUGINS: [(&str, &CStr); 3] = [
+    ("libggml-cuda.so", c"CUDA"),
+    ("libggml-hip.so", c"ROCm"),
+    ("libggml-vulkan.so", c"Vulkan"),
+];
+/// Lies among the plug-ins of an installation, and not among those of a build tree.
+const INSTALLED_ENGINE: &str = "libggml.so.0";
 
 /// Loads the back ends. Every entry point of this crate calls it.
 pub fn init() {
@@ -23,8 +32,18 @@ pub fn init() {
         if cfg!(feature = "dynamic-backends") {
             load_plugins();
         }
+        // SAFETY: the back end is static, and the registry takes it only once.
+        #[cfg(not(feature = "dynamic-backends"))]
+        unsafe {
+            sys::ggml_backend_register(sys::ggml_backend_rpc_reg())
+        };
         // SAFETY: no arguments, and called once.
-        unsafe { sys::llama_backend_init() };
+        unsafe {
+            // With no back end, it would search the build tree and the working folder.
+            if sys::ggml_backend_reg_count() > 0 {
+                sys::llama_backend_init();
+            }
+        }
     });
 }
 
@@ -36,15 +55,22 @@ fn load_plugins() {
             unsafe { sys::ggml_backend_load_all_from_path(folder.as_ptr()) };
         }
     };
-    if let Some(prefix) = std::env::current_exe()
-        .ok()
-        .as_deref()
-        .and_then(|exe| exe.ancestors().nth(2))
-    {
-        load(&prefix.join("lib/berth"));
+    let program = std::env::current_exe().unwrap_or_default();
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let folder = prefix.join("lib/berth");
+    load(&folder);
+    for (file, backend) in GPU_PLUGINS {
+        let file = folder.join(file);
+        // SAFETY: a read of the registry, with a C string.
+        if file.exists() && unsafe { sys::ggml_backend_reg_by_name(backend.as_ptr()) }.is_null() {
+            let file = file.display();
+            tracing::warn!(
+                "{file} did not load. Is its driver there? `ldd {file}` shows missing libraries"
+            );
+        }
     }
-    // SAFETY: a read of the registry.
-    if unsafe { sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU) }.is_null() {
+    // On another machine, anyone might own the folder in which an installation was built.
+    if !folder.join(INSTALLED_ENGINE).exists() {
         load(Path::new(env!("BUILT_BACKENDS")));
     }
 }
