@@ -231,7 +231,12 @@ impl Driver {
     }
 
     fn spawn(&mut self, id: WorkerId, launch: Launch) {
-        tracing::info!(model = launch.model, "loading {:?}", launch.path);
+        tracing::info!(
+            model = launch.model,
+            "loading {} from {:?}",
+            launch.model,
+            launch.path
+        );
         let load = Load {
             path: launch.path,
             placement: launch.placement,

@@ -151,6 +151,10 @@ async fn write_lines(mut socket: OwnedWriteHalf, mut lines: mpsc::UnboundedRecei
 /// Copies the child's log into ours until it ends, and gives its last lines of error.
 async fn relay_log(stderr: ChildStderr, model: Option<String>) -> String {
     const KEPT_LINES: usize = 3;
+    let about = model
+        .as_ref()
+        .map(|name| format!("{name}: "))
+        .unwrap_or_default();
     let mut errors = VecDeque::new();
     let mut lines = BufReader::new(stderr).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
@@ -158,13 +162,13 @@ async fn relay_log(stderr: ChildStderr, model: Option<String>) -> String {
         let line = line.trim();
         match line.split_once(' ').unwrap_or((line, "")) {
             ("" | "TRACE" | "DEBUG" | "INFO" | "WARN" | "ERROR", "") => {}
-            ("TRACE" | "DEBUG", text) => tracing::debug!(model, "{text}"),
-            ("INFO", text) => tracing::info!(model, "{text}"),
-            ("WARN", text) => tracing::warn!(model, "{text}"),
+            ("TRACE" | "DEBUG", text) => tracing::debug!(model, "{about}{text}"),
+            ("INFO", text) => tracing::info!(model, "{about}{text}"),
+            ("WARN", text) => tracing::warn!(model, "{about}{text}"),
             // Aborts and panics write past the logger, without a level.
             _ => {
                 let text = line.strip_prefix("ERROR ").unwrap_or(line);
-                tracing::error!(model, "{text}");
+                tracing::error!(model, "{about}{text}");
                 if errors.len() == KEPT_LINES {
                     errors.pop_front();
                 }

@@ -184,7 +184,11 @@ impl Core {
             Ok(Room::After(victims)) => {
                 let has = |standing| victims.iter().any(|&it| others.contains(&(standing, it)));
                 if !model.may_evict() && (has(Standing::Idle) || has(Standing::Busy)) {
-                    tracing::warn!(model = model.name, "not loaded again: others have its room");
+                    tracing::warn!(
+                        model = model.name,
+                        "{} is not loaded again: others have its room",
+                        model.name
+                    );
                     model.wanted = None;
                     model.leave_line();
                     return None;

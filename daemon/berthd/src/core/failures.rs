@@ -71,9 +71,9 @@ impl Model {
     ) {
         let name = self.name.clone();
         match &worker.phase {
-            Phase::Stuck => tracing::info!(model = name, "its stuck worker has ended"),
+            Phase::Stuck => tracing::info!(model = name, "{name}'s stuck worker has ended"),
             Phase::Stopping(why) => {
-                tracing::info!(model = name, "a worker has ended: {why}");
+                tracing::info!(model = name, "a worker of {name} has ended: {why}");
                 if !self.is_outdated(worker) {
                     self.failure = None;
                 }

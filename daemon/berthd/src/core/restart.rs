@@ -12,7 +12,7 @@ impl Core {
             let adopted = file.clone().map_or(Ok(()), |file| self.adopt(name, file));
             match adopted.ok().and(self.models.get_mut(name)) {
                 Some(model) => model.wanted = Some(Want::Return { turn }),
-                None => tracing::warn!(model = name, "it was loaded, and is no longer known"),
+                None => tracing::warn!(model = name, "{name} was loaded, and is no longer known"),
             }
         }
         self.remembered = models;

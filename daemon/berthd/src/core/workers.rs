@@ -37,7 +37,11 @@ impl Core {
                 worker.stats = stats;
                 if is_loading {
                     let took = self.now - worker.started;
-                    tracing::info!(model = model.name, "ready after {took:.1?}");
+                    tracing::info!(
+                        model = model.name,
+                        "{} is ready after {took:.1?}",
+                        model.name
+                    );
                     worker.phase = Phase::Ready;
                     worker.last_used = self.now;
                     model.wanted = None;
