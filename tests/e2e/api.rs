@@ -167,7 +167,7 @@ fn refusals_come_before_any_stream() {
     );
 
     assert_eq!(
-        api.post(CHAT, &chat("a", json!({ "n": 2, "stream": true })))
+        api.post(CHAT, &chat("a", json!({ "n": 0, "stream": true })))
             .json(400)["error"]["param"],
         "n"
     );

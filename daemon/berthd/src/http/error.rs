@@ -1,17 +1,20 @@
-//! Errors as clients see them, in OpenAI's envelope.
+//! Errors as clients see them: in OpenAI's envelope, unless a route rewraps them.
 
-use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use berth_api::control::{ErrorBody, ErrorDetail};
 use berth_engine::protocol::Refusal;
 
 use crate::core::Denial;
 
-#[derive(Debug, thiserror::Error)]
+const TOO_LONG: &str = "context_length_exceeded";
+
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     message: String,
     pub param: Option<String>,
     code: Option<&'static str>,
@@ -37,6 +40,10 @@ impl ApiError {
 
     pub fn failed(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn is_too_long(&self) -> bool {
+        self.code == Some(TOO_LONG)
     }
 
     pub fn body(self) -> ErrorBody {
@@ -76,11 +83,10 @@ impl From<Denial> for ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let code = matches!(
-            refusal,
-            Refusal::TooLong { .. } | Refusal::InputTooLong { .. }
-        )
-        .then_some("context_length_exceeded");
+        let code = match refusal {
+            Refusal::TooLong { .. } | Refusal::InputTooLong { .. } => Some(TOO_LONG),
+            Refusal::Invalid(_) => None,
+        };
         Self {
             code,
             ..Self::new(StatusCode::BAD_REQUEST, refusal)
@@ -90,6 +96,19 @@ impl From<Refusal> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        let seconds = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some("1"),
+            StatusCode::SERVICE_UNAVAILABLE => Some("5"),
+            _ => None,
+        };
+        let retry = seconds.map(|seconds| [(RETRY_AFTER, seconds)]);
+        // The extension is for `anthropic::rewrap_errors`.
+        (
+            self.status,
+            retry,
+            Extension(self.clone()),
+            Json(self.body()),
+        )
+            .into_response()
     }
 }

@@ -8,6 +8,18 @@ use serde_json::{Map, Value};
 
 use super::ApiError;
 
+/// Also keeps what goes to a worker, in its wrapping, within what the worker's parser takes.
+pub const DEEPEST: usize = 64;
+
+/// Lists and objects inside one another.
+pub fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(object) => 1 + object.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
 pub struct Fields {
     /// Where the object lies in the request, such as `messages[2].`.
     prefix: String,
@@ -15,8 +27,14 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn new(object: Map<String, Value>) -> Self {
-        Self::at(String::new(), object)
+    pub fn new(body: Map<String, Value>) -> Result<Self, ApiError> {
+        match body.iter().find(|(_, value)| depth(value) > DEEPEST) {
+            Some((name, _)) => Err(ApiError::field(
+                name,
+                &format!("is nested more than {DEEPEST} levels deep"),
+            )),
+            None => Ok(Self::at(String::new(), body)),
+        }
     }
 
     /// An object that was the value of `name`, or an item of it such as `name[2]`.
@@ -35,6 +53,37 @@ impl Fields {
 
     pub fn fault(&self, name: &str, problem: &str) -> ApiError {
         ApiError::field(&format!("{}{name}", self.prefix), problem)
+    }
+
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.rest.get(name)
+    }
+
+    /// The object under `name`, or an empty one.
+    pub fn section(&mut self, name: &str) -> Result<Self, ApiError> {
+        let value = self.take_value(name);
+        self.inner(name, value.unwrap_or_else(|| Map::new().into()))
+    }
+
+    pub fn optional_section(&mut self, name: &str) -> Result<Option<Self>, ApiError> {
+        let value = self.take_value(name);
+        value.map(|value| self.inner(name, value)).transpose()
+    }
+
+    /// The objects in the list under `name`, if there is one.
+    pub fn list(&mut self, name: &str, most: usize) -> Result<Vec<Self>, ApiError> {
+        match self.take_value(name) {
+            None => Ok(Vec::new()),
+            Some(Value::Array(items)) if items.len() > most => {
+                let problem = format!("has {} items, and the limit is {most}", items.len());
+                Err(self.fault(name, &problem))
+            }
+            Some(Value::Array(items)) => (0..)
+                .zip(items)
+                .map(|(index, item)| self.inner(&format!("{name}[{index}]"), item))
+                .collect(),
+            Some(_) => Err(self.fault(name, "must be a list")),
+        }
     }
 
     pub fn take_value(&mut self, name: &str) -> Option<Value> {
@@ -57,6 +106,38 @@ impl Fields {
     pub fn require<T: DeserializeOwned>(&mut self, name: &str, kind: &str) -> Result<T, ApiError> {
         self.take(name, kind)?
             .ok_or_else(|| self.fault(name, &format!("is required, as {kind}")))
+    }
+
+    pub fn string(&mut self, name: &str) -> Result<Option<String>, ApiError> {
+        self.take(name, "a string")
+    }
+
+    pub fn word(
+        &mut self,
+        name: &str,
+        words: &[&'static str],
+    ) -> Result<Option<&'static str>, ApiError> {
+        let Some(given) = self.take_value(name) else {
+            return Ok(None);
+        };
+        let unknown = || {
+            let (given, words) = (given.to_string(), any_of(words));
+            self.fault(
+                name,
+                &format!("is not supported as {given:.60}. Use {words}"),
+            )
+        };
+        let word = words.iter().copied().find(|&word| given == word);
+        word.map(Some).ok_or_else(unknown)
+    }
+
+    pub fn require_word(
+        &mut self,
+        name: &str,
+        words: &[&'static str],
+    ) -> Result<&'static str, ApiError> {
+        self.word(name, words)?
+            .ok_or_else(|| self.fault(name, &format!("is required, as {}", any_of(words))))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
@@ -116,4 +197,9 @@ impl Fields {
             None => Ok(()),
         }
     }
+}
+
+fn any_of(words: &[&str]) -> String {
+    let quoted: Vec<_> = words.iter().map(|word| format!("{word:?}")).collect();
+    quoted.join(" or ")
 }

@@ -1,14 +1,20 @@
 //! The routes of the two sockets and the port.
 
+mod anthropic;
 mod body;
 mod connections;
 mod control;
+mod embeddings;
 mod error;
 mod fields;
 mod inference;
+mod models;
 mod openai;
 mod port;
 mod pull;
+mod reading;
+mod responses;
+mod writing;
 
 use std::net::SocketAddr;
 
@@ -70,16 +76,23 @@ pub fn port_routes(app: App) -> Router {
 }
 
 fn outermost(routes: Router) -> Router {
-    routes.layer(from_fn(connections::refuse_crowd))
+    routes
+        .layer(from_fn(connections::refuse_crowd))
+        .layer(from_fn(anthropic::rewrap_errors))
 }
 
 fn inference_routes() -> Router<App> {
     Router::new()
         .route("/health", get(health))
         .route("/metrics", get(control::metrics))
-        .route("/v1/models", get(openai::models))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::one))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/completions", post(openai::completion))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
 }
 
 fn finish(routes: Router<App>, app: App) -> Router {

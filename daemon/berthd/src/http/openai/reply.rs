@@ -1,162 +1,192 @@
-//! Writes an answer in OpenAI's shapes, whole or as the chunks of a stream.
+//! Writes a chat or a completion, whole or as the chunks of a stream.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use berth_engine::protocol::{Finish, TokenLogprobs, TokenUsage};
+use serde_json::{Value, json};
 
-use berth_engine::protocol::{Finish, Logprob, Task, TokenLogprobs, TokenUsage};
-use serde_json::{Map, Value, json};
+use crate::http::ApiError;
+use crate::http::writing::transcript::{Choice, Kind, Part, Step, Transcript};
+use crate::http::writing::{Events, Writer, logprobs, random_id, unix_time};
 
-use super::request::{Api, Call};
-
-#[derive(Default)]
-pub struct Text {
-    pub text: String,
-    pub logprobs: Vec<TokenLogprobs>,
+pub enum Shape {
+    Chat { with_tools: bool },
+    Completion,
 }
 
-pub struct Ending {
-    pub finish: Finish,
-    pub usage: TokenUsage,
-}
-
-pub struct Writer {
-    api: Api,
-    /// The fields that the whole answer, or every chunk, begins with.
-    head: Value,
+pub struct Reply {
+    shape: Shape,
+    id: String,
+    created: u64,
+    model: String,
     with_logprobs: bool,
     include_usage: bool,
-    /// Characters of the tokens so far, for a completion's `text_offset`.
-    offset: usize,
+    /// Characters of each choice's tokens so far, for a completion's `text_offset`.
+    offsets: Vec<usize>,
 }
 
-impl Writer {
-    pub fn new(call: &Call) -> Self {
-        let (prefix, object) = match (call.api, call.stream) {
-            (Api::Chat, false) => ("chatcmpl", "chat.completion"),
-            (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-            (Api::Completion, _) => ("cmpl", "text_completion"),
+impl Reply {
+    pub fn new(shape: Shape, model: &str, with_logprobs: bool, include_usage: bool) -> Self {
+        let prefix = match shape {
+            Shape::Chat { .. } => "chatcmpl",
+            Shape::Completion => "cmpl",
         };
         Self {
-            api: call.api,
-            head: json!({
-                "id": format!("{prefix}-{:032x}", rand::random::<u128>()),
-                "object": object,
-                "created": SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
-                "model": call.inference.model,
-            }),
-            with_logprobs: matches!(&call.inference.task, Task::Generate(asked) if asked.logprobs.is_some()),
-            include_usage: call.include_usage,
-            offset: 0,
+            shape,
+            id: format!("{prefix}-{}", random_id()),
+            created: unix_time(),
+            model: model.into(),
+            with_logprobs,
+            include_usage,
+            offsets: Vec::new(),
         }
     }
 
-    pub fn whole(&mut self, text: &Text, ending: &Ending) -> Value {
-        let content = match self.api {
-            Api::Chat => (
-                "message",
-                json!({ "role": "assistant", "content": text.text, "refusal": null }),
-            ),
-            Api::Completion => ("text", json!(text.text)),
+    /// `chat_object` is what a chat calls it.
+    fn envelope(&self, chat_object: &str, choices: Vec<Value>) -> Value {
+        let object = match self.shape {
+            Shape::Chat { .. } => chat_object,
+            Shape::Completion => "text_completion",
         };
-        let logprobs = self.logprobs(&text.logprobs);
-        let mut whole = self.with_choice(content, logprobs, Some(ending.finish.clone()));
-        whole["usage"] = usage(ending.usage);
+        let mut envelope = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model });
+        envelope["choices"] = choices.into();
+        envelope
+    }
+
+    fn chunk(&self, choices: Vec<Value>, usage: Value) -> Value {
+        let mut chunk = self.envelope("chat.completion.chunk", choices);
+        if self.include_usage {
+            chunk["usage"] = usage;
+        }
+        chunk
+    }
+
+    /// A chat has the `message` under `key`. A completion has only its text.
+    fn choice(&self, index: usize, key: &str, message: Value, logprobs: Value) -> Value {
+        let mut choice = json!({ "index": index, "finish_reason": null });
+        match self.shape {
+            Shape::Chat { .. } => choice[key] = message,
+            Shape::Completion => choice["text"] = message["content"].as_str().unwrap_or("").into(),
+        }
+        choice["logprobs"] = logprobs;
+        choice
+    }
+
+    fn logprobs(&mut self, index: usize, tokens: &[TokenLogprobs]) -> Value {
+        match self.shape {
+            _ if !self.with_logprobs => Value::Null,
+            Shape::Chat { .. } => json!({ "content": logprobs::by_token(tokens), "refusal": null }),
+            Shape::Completion => {
+                self.offsets.resize(self.offsets.len().max(index + 1), 0);
+                logprobs::by_property(tokens, &mut self.offsets[index])
+            }
+        }
+    }
+}
+
+impl Writer for Reply {
+    fn whole(&mut self, transcript: &Transcript) -> Value {
+        let choices = transcript
+            .choices
+            .iter()
+            .enumerate()
+            .map(|(index, choice)| {
+                let tokens = choice.parts.iter().flat_map(|part| &part.logprobs);
+                let logprobs = self.logprobs(index, &tokens.cloned().collect::<Vec<_>>());
+                let mut written = self.choice(index, "message", message(choice), logprobs);
+                written["finish_reason"] = finish_reason(choice);
+                written
+            });
+        let choices = choices.collect();
+        let mut whole = self.envelope("chat.completion", choices);
+        whole["usage"] = usage(transcript.usage);
         whole
     }
 
-    pub fn opening(&self) -> Option<Value> {
-        let role = ("delta", json!({ "role": "assistant", "content": "" }));
-        (self.api == Api::Chat).then(|| self.with_choice(role, Value::Null, None))
-    }
-
-    pub fn chunk(&mut self, text: &Text) -> Value {
-        let content = match self.api {
-            Api::Chat => ("delta", json!({ "content": text.text })),
-            Api::Completion => ("text", json!(text.text)),
+    fn begin(&mut self, transcript: &Transcript, events: &mut Events) {
+        let Shape::Chat { with_tools } = self.shape else {
+            return;
         };
-        let logprobs = self.logprobs(&text.logprobs);
-        self.with_choice(content, logprobs, None)
+        for index in 0..transcript.choices.len() {
+            // The content of an answer that is only calls is null.
+            let delta = json!({ "role": "assistant", "content": (!with_tools).then_some("") });
+            let choice = self.choice(index, "delta", delta, Value::Null);
+            events.data(self.chunk(vec![choice], Value::Null));
+        }
     }
 
-    pub fn closing(&self, ending: &Ending) -> Vec<Value> {
-        let nothing = match self.api {
-            Api::Chat => ("delta", json!({})),
-            Api::Completion => ("text", json!("")),
+    fn step(&mut self, index: usize, choice: &Choice, step: Step, events: &mut Events) {
+        let in_last_call = |mut call: Value| {
+            call["index"] = json!(choice.calls - 1);
+            json!({ "tool_calls": [call] })
         };
-        let mut chunks = vec![self.with_choice(nothing, Value::Null, Some(ending.finish.clone()))];
-        if self.include_usage {
-            let mut last = self.head.clone();
-            last["choices"] = json!([]);
-            last["usage"] = usage(ending.usage);
-            chunks.push(last);
-        }
-        chunks
-    }
-
-    fn with_choice(
-        &self,
-        (key, content): (&str, Value),
-        logprobs: Value,
-        finish: Option<Finish>,
-    ) -> Value {
-        let finish = finish.map(|finish| match finish {
-            Finish::Length => "length",
-            _ => "stop",
-        });
-        let mut reply = self.head.clone();
-        reply["choices"] =
-            json!([{ "index": 0, key: content, "logprobs": logprobs, "finish_reason": finish }]);
-        if self.include_usage {
-            reply["usage"] = Value::Null;
-        }
-        reply
-    }
-
-    fn logprobs(&mut self, tokens: &[TokenLogprobs]) -> Value {
-        match self.api {
-            _ if !self.with_logprobs => Value::Null,
-            Api::Chat => {
-                json!({ "content": tokens.iter().map(chat_token).collect::<Value>(), "refusal": null })
+        let mut logprobs = Value::Null;
+        let delta = match step {
+            Step::Opened(part) => tool_call(part).map(in_last_call),
+            Step::Grew(part, more) => Some(match part.kind {
+                Kind::Reasoning => json!({ "reasoning_content": more.text }),
+                Kind::Text => {
+                    logprobs = self.logprobs(index, more.logprobs);
+                    json!({ "content": more.text })
+                }
+                Kind::Call { .. } => {
+                    in_last_call(json!({ "function": { "arguments": more.text } }))
+                }
+            }),
+            Step::Closed(_) => None,
+            Step::Finished if content(choice).as_deref() == Some("") => {
+                Some(json!({ "content": "" }))
             }
-            Api::Completion => self.completion_logprobs(tokens),
+            Step::Finished => Some(json!({})),
+        };
+        if let Some(delta) = delta {
+            let mut written = self.choice(index, "delta", delta, logprobs);
+            written["finish_reason"] = finish_reason(choice);
+            events.data(self.chunk(vec![written], Value::Null));
         }
     }
 
-    fn completion_logprobs(&mut self, tokens: &[TokenLogprobs]) -> Value {
-        let alternatives = |token: &TokenLogprobs| {
-            let mut by_text = Map::new();
-            for each in token.top.iter().chain([&token.chosen]) {
-                by_text
-                    .entry(token_text(each))
-                    .or_insert(json!(each.logprob));
-            }
-            by_text
-        };
-        let offsets = tokens.iter().map(|token| {
-            let start = self.offset;
-            let starts_a_character = |byte: &&u8| **byte & 0xc0 != 0x80;
-            self.offset += token.chosen.bytes.iter().filter(starts_a_character).count();
-            start
-        });
-        json!({
-            "tokens": tokens.iter().map(|token| token_text(&token.chosen)).collect::<Value>(),
-            "token_logprobs": tokens.iter().map(|token| token.chosen.logprob).collect::<Value>(),
-            "top_logprobs": tokens.iter().map(alternatives).collect::<Value>(),
-            "text_offset": offsets.collect::<Value>(),
-        })
+    fn end(&mut self, transcript: &Transcript, events: &mut Events) {
+        if self.include_usage {
+            events.data(self.chunk(Vec::new(), usage(transcript.usage)));
+        }
+        events.data("[DONE]");
+    }
+
+    fn fail(&mut self, _: &Transcript, error: ApiError, events: &mut Events) {
+        events.data(json!(error.body()));
     }
 }
 
-fn chat_token(token: &TokenLogprobs) -> Value {
-    let describe = |each: &Logprob| json!({ "token": token_text(each), "logprob": each.logprob, "bytes": each.bytes });
-    let mut described = describe(&token.chosen);
-    described["top_logprobs"] = token.top.iter().map(describe).collect();
-    described
+fn content(choice: &Choice) -> Option<String> {
+    let only_calls = choice.calls > 0 && choice.parts.iter().all(|part| part.kind != Kind::Text);
+    (!only_calls).then(|| choice.joined(&Kind::Text))
 }
 
-/// Part of a character is spelt out, as OpenAI does, so that two such tokens stay apart.
-fn token_text(token: &Logprob) -> String {
-    String::from_utf8(token.bytes.clone())
-        .unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))
+fn message(choice: &Choice) -> Value {
+    let mut message = json!({ "role": "assistant", "content": content(choice), "refusal": null });
+    let reasoning = choice.joined(&Kind::Reasoning);
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
+    }
+    if choice.calls > 0 {
+        message["tool_calls"] = choice.parts.iter().filter_map(tool_call).collect();
+    }
+    message
+}
+
+fn tool_call(part: &Part) -> Option<Value> {
+    let Kind::Call { id, name } = &part.kind else {
+        return None;
+    };
+    let function = json!({ "name": name, "arguments": part.text });
+    Some(json!({ "id": id, "type": "function", "function": function }))
+}
+
+fn finish_reason(choice: &Choice) -> Value {
+    json!(choice.finish.as_ref().map(|finish| match finish {
+        Finish::End | Finish::Stop(_) => "stop",
+        Finish::Calls => "tool_calls",
+        Finish::Length => "length",
+    }))
 }
 
 fn usage(usage: TokenUsage) -> Value {
@@ -165,5 +195,6 @@ fn usage(usage: TokenUsage) -> Value {
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": { "cached_tokens": usage.cached },
+        "completion_tokens_details": { "reasoning_tokens": usage.reasoning },
     })
 }
