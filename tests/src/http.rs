@@ -47,7 +47,7 @@ impl Socket {
 
 pub struct Response {
     pub status: u16,
-    length: Option<u64>,
+    head: Vec<String>,
     body: BufReader<UnixStream>,
 }
 
@@ -64,18 +64,19 @@ impl Response {
             .unwrap()
             .parse()
             .unwrap();
-        let length = head
-            .iter()
-            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        Self {
-            status,
-            length,
-            body,
-        }
+        Self { status, head, body }
+    }
+
+    /// `name` is in lower case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut lines = self.head.iter();
+        lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 
     pub fn text(self) -> String {
-        std::io::read_to_string(self.body.take(self.length.unwrap_or(u64::MAX))).unwrap()
+        let length = self.header("content-length");
+        let length = length.map_or(u64::MAX, |length| length.parse().unwrap());
+        std::io::read_to_string(self.body.take(length)).unwrap()
     }
 
     /// The body of a response that must have this status.
