@@ -234,10 +234,13 @@ fn a_model_that_cannot_be_had_says_when_to_try_again() {
 fn a_stream_that_fails_ends_in_its_own_error_event() {
     let daemon = tiny::daemon();
     let streams = APIS.map(|api| {
-        daemon
+        let mut events = daemon
             .api()
             .post(api.route(), &api.endless("hi", true))
-            .events()
+            .events();
+        // A request that has said nothing yet would go to the next worker.
+        events.nth(5).unwrap();
+        events
     });
     signal(daemon.model("a").pid.unwrap(), Signal::SIGKILL);
     let [chat, responses, messages] = streams.map(|events| events.last().unwrap());

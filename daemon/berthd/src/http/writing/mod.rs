@@ -14,6 +14,7 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
 use berth_engine::protocol::{Generation, Task};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::timeout;
@@ -109,6 +110,8 @@ fn fold(
     }
 }
 
+type News = Result<Progress, ApiError>;
+
 /// A stream on its way.
 struct Telling<W> {
     writer: W,
@@ -130,7 +133,7 @@ impl<W: Writer> Telling<W> {
     }
 
     /// `None` is a silence.
-    fn hear(&mut self, news: Option<Result<Progress, ApiError>>) {
+    fn hear(&mut self, news: Option<News>) {
         let (writer, events) = (&mut self.writer, &mut self.unsent);
         match news {
             Some(Ok(progress)) => {
@@ -149,11 +152,11 @@ impl<W: Writer> Telling<W> {
         }
     }
 
-    async fn next(&mut self, answering: &mut Answering) -> Option<String> {
+    async fn next(&mut self, news: &mut BoxStream<'_, News>) -> Option<String> {
         // Some pieces make no event, so the silence is timed over all of them.
         let until_event = async {
             while self.unsent.0.is_empty() && !self.ended {
-                self.hear(Some(answering.next().await));
+                self.hear(news.next().await);
             }
         };
         if timeout(LONGEST_SILENCE, until_event).await.is_err() {
@@ -163,9 +166,12 @@ impl<W: Writer> Telling<W> {
     }
 
     fn into_response(self, answering: Answering) -> Response {
-        let events = stream::unfold((self, answering), async |(mut telling, mut answering)| {
-            let text = telling.next(&mut answering).await?;
-            Some((text, (telling, answering)))
+        // As a stream, a wait outlasts the silences in it, and keeps its place in any queue.
+        let news = stream::unfold(answering, |mut answering| async {
+            Some((answering.next().await, answering))
+        });
+        let events = stream::unfold((self, news.boxed()), |(mut telling, mut news)| async {
+            Some((telling.next(&mut news).await?, (telling, news)))
         });
         let headers = [
             (CONTENT_TYPE, "text/event-stream"),
