@@ -145,7 +145,7 @@ fn tool(mut fields: Fields) -> Result<Tool, ApiError> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::http::reading::testing::{assert_refused, fields};
+    use crate::http::reading::testing::{assert_refused, fields, turns};
 
     fn read(extra: Value) -> Result<Chat, ApiError> {
         let hello = json!([{ "role": "user", "content": "Hi" }]);
@@ -201,11 +201,6 @@ mod tests {
             ],
         }))
         .unwrap();
-        let turns: Vec<_> = chat
-            .messages
-            .iter()
-            .map(|each| (each.role, &*each.content))
-            .collect();
         let expected = [
             (Role::System, "a\nb"),
             (Role::User, "c\nd"),
@@ -213,7 +208,7 @@ mod tests {
             (Role::Tool, "Error: e"),
             (Role::User, "f"),
         ];
-        assert_eq!(turns, expected);
+        assert_eq!(turns(&chat), expected);
         assert_eq!(chat.messages[2].reasoning, "Hm");
         assert_eq!(chat.messages[3].name.as_deref(), Some("Read"));
         assert_eq!(

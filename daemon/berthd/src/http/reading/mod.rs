@@ -30,6 +30,7 @@ pub fn inputs(fields: &mut Fields, name: &str) -> Result<Vec<Input>, ApiError> {
 
 #[cfg(test)]
 pub mod testing {
+    use berth_engine::protocol::{Chat, Role};
     use serde_json::Value;
 
     use crate::http::ApiError;
@@ -40,6 +41,11 @@ pub mod testing {
         let mut body = body.as_object().unwrap().clone();
         body.extend(extra.as_object().unwrap().clone());
         Fields::new(body)
+    }
+
+    pub fn turns(chat: &Chat) -> Vec<(Role, &str)> {
+        let messages = chat.messages.iter();
+        messages.map(|each| (each.role, &*each.content)).collect()
     }
 
     /// `cases` is an object: the field that an error must name, and a request that has it wrong.

@@ -129,7 +129,7 @@ mod tests {
     use berth_engine::protocol::Role;
 
     use super::*;
-    use crate::http::reading::testing::{assert_refused, fields};
+    use crate::http::reading::testing::{assert_refused, fields, turns};
 
     fn generation(extra: Value) -> Result<Generation, ApiError> {
         Ok(parse(fields(json!({ "model": "m", "input": "Hi" }), extra)?)?.generation)
@@ -181,11 +181,6 @@ mod tests {
         let Prompt::Chat(chat) = generation(request).unwrap().prompt else {
             panic!("not a chat")
         };
-        let turns: Vec<_> = chat
-            .messages
-            .iter()
-            .map(|each| (each.role, &*each.content))
-            .collect();
         let expected = [
             (Role::System, "a\nb"),
             (Role::User, "c\nd"),
@@ -193,7 +188,7 @@ mod tests {
             (Role::Tool, "f"),
             (Role::User, "g"),
         ];
-        assert_eq!(turns, expected);
+        assert_eq!(turns(&chat), expected);
         assert_eq!(chat.messages[2].reasoning, "Hm");
         assert_eq!(chat.messages[2].tool_calls[0].name, "mcp__web__open");
         assert_eq!(chat.tools[1].name, "mcp__web__open");
