@@ -66,3 +66,22 @@ bench-kernels: build
 
 bench-plan: build
 	cargo bench $(CONFIGURATION) --bench plan
+
+# The official Python clients, and the tools that check their tests.
+VENV := $(abspath $(TARGET))/venv
+.PHONY: test-clients lint-clients
+test: test-clients
+lint: lint-clients
+
+$(VENV)/installed: tests/clients/requirements.txt
+	python3 -m venv --clear $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+test-clients: build $(VENV)/installed
+	CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES= $(VENV)/bin/python -B -m pytest tests/clients
+
+lint-clients: $(VENV)/installed
+	$(VENV)/bin/ruff format --no-cache --check tests/clients
+	$(VENV)/bin/ruff check --no-cache tests/clients
+	cd tests/clients && $(VENV)/bin/mypy --cache-dir $(VENV)/mypy-cache .
