@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use berth_ggml::{Embedder, Model, Sampler, Token, Vocab};
 
-use super::chat::{Chats, Rules};
+use super::chat::{Chats, Rules, Writer};
 use super::control_tokens::ControlTokens;
-use super::request::{Goal, Request, Writer};
+use super::request::{Goal, Request};
 use super::sampling::Defaults;
 use crate::protocol::{Chat, Generation, Input, Prompt, Refusal, Task};
 
@@ -100,9 +100,9 @@ impl<'m> Intake<'m> {
             Prompt::Raw(Input::Text(text)) => {
                 self.check_size("the prompt", text.len())?;
                 let tokens = self.control.tokenize(self.vocab, &text, str::to_owned)?;
-                (self.with_start(tokens), Rules::default())
+                (self.with_start(tokens), vec![Rules::default()])
             }
-            Prompt::Raw(Input::Tokens(tokens)) => (tokens, Rules::default()),
+            Prompt::Raw(Input::Tokens(tokens)) => (tokens, vec![Rules::default()]),
         };
         self.check_known("the prompt", tokens.iter().copied())?;
         self.check_known(
@@ -124,13 +124,13 @@ impl<'m> Intake<'m> {
         let limit = asked
             .max_tokens
             .map_or(room, |most| room.min(most.max(1) as usize));
-        let rules = Arc::new(rules);
+        let rules: Vec<_> = rules.into_iter().map(Arc::new).collect();
         let answer = |choice| {
             let sampler = Sampler::new(
                 self.vocab,
                 self.defaults.options(&asked.sampling, choice, limit),
             );
-            let writer = Writer::new(self.vocab, rules.clone(), sampler, &asked, limit)?;
+            let writer = Writer::new(self.vocab, &rules, sampler, &asked, limit)?;
             Ok((tokens.clone(), Goal::Answer(Box::new(writer))))
         };
         (0..asked.choices).map(answer).collect()
@@ -179,7 +179,7 @@ impl<'m> Intake<'m> {
         inputs.into_iter().enumerate().map(embedding).collect()
     }
 
-    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Rules), Refusal> {
+    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Vec<Rules>), Refusal> {
         let (tokens, rules) = self.chats.prepare(chat, &self.control)?;
         Ok((self.with_start(tokens), rules))
     }

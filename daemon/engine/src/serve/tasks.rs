@@ -56,7 +56,7 @@ impl Tasks {
             usage.cached += request.cached.unwrap_or(0) as u32;
         }
         if let Goal::Answer(writer) = &request.goal {
-            usage.completion += writer.written as u32;
+            usage.completion += writer.written() as u32;
             usage.reasoning += writer.reasoning_tokens();
         }
         *left -= 1;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use berth_ggml::{Grammar, Sampler, Token, Vocab};
+use berth_ggml::{Grammar, Token, Vocab};
 
 use super::Rules;
 use crate::protocol::Refusal;
@@ -68,43 +68,33 @@ impl<'m> Guide<'m> {
         self.thoughts.len() as u32
     }
 
-    /// `None` where the answer is complete and may not end, because end tokens are ruled out.
-    pub fn pick(
-        &mut self,
-        sampler: &mut Sampler,
-        logits: &[f32],
-    ) -> Result<Option<Token>, &'static str> {
+    /// The next token of the mark that ends reasoning, once its budget is spent.
+    pub fn forced(&mut self) -> Option<Token> {
         if self.forced.is_empty() && self.is_out_of_budget() {
             self.forced.extend(&self.rules.end_of_reasoning);
         }
-        if let Some(token) = self.forced.pop_front() {
-            return Ok(Some(token));
-        }
-        let wanted = sampler
-            .pick(logits)
-            .ok_or("the model gave no usable logits; its file may be damaged")?;
-        // Asking about one token is far quicker than about all, and mostly it is allowed.
-        if !self
-            .allowed(wanted..wanted + 1, Next::CallOrReasoning)
+        self.forced.pop_front()
+    }
+
+    /// Whether the model may have a token of its own choice.
+    pub fn allows(&self, token: Token) -> bool {
+        !self
+            .allowed(token..token + 1, Next::CallOrReasoning)
             .is_empty()
-        {
-            return Ok(Some(wanted));
-        }
-        // A model is steered to its call, unless its format wants something else first.
-        let allowed = [Next::Call, Next::CallOrReasoning, Next::Any]
+    }
+
+    /// A model that has to be steered is steered to its call, unless its format wants something
+    /// else first.
+    pub fn all_allowed(&mut self) -> Vec<Token> {
+        let mut allowed = [Next::Call, Next::CallOrReasoning, Next::Any]
             .into_iter()
-            .find_map(|next| {
+            .map(|next| {
                 self.owes_call &= next != Next::Any;
-                Some(self.allowed(0..logits.len() as Token, next))
-                    .filter(|allowed| !allowed.is_empty())
+                self.allowed(0..self.vocab.size() as Token, next)
             });
-        let allowed = allowed
-            .ok_or("the model has no token with which its answer could keep to the format")?;
-        let mut kept = vec![f32::NEG_INFINITY; logits.len()];
-        for token in allowed {
-            kept[token as usize] = logits[token as usize];
-        }
-        Ok(sampler.pick(&kept))
+        allowed
+            .find(|allowed| !allowed.is_empty())
+            .unwrap_or_default()
     }
 
     /// Moves on by a token, which adds `bytes` to the answer.

@@ -8,6 +8,7 @@ mod schema;
 mod stage;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::collections::HashSet;
 
@@ -16,8 +17,7 @@ use berth_ggml::{
 };
 use serde_json::{Value, json};
 
-pub use self::guide::Guide;
-pub use self::parts::Parts;
+pub use self::writer::Writer;
 use super::control_tokens::ControlTokens;
 use crate::protocol::{Chat, Message, Refusal, Role, Tool, ToolChoice};
 
@@ -52,11 +52,12 @@ impl<'m> Chats<'m> {
         }
     }
 
+    /// The prompt, and the rules, any one of which an answer keeps to.
     pub fn prepare(
         &mut self,
         chat: Chat,
         control: &ControlTokens,
-    ) -> Result<(Vec<Token>, Rules), Refusal> {
+    ) -> Result<(Vec<Token>, Vec<Rules>), Refusal> {
         let vocab = self.model.vocab();
         let template = self.template(chat.template.as_deref())?;
         let asked = conversation(&chat, template)?;
@@ -68,25 +69,25 @@ impl<'m> Chats<'m> {
         let rendered = template.render(&shown)?;
         let tokens = control.tokenize(vocab, &rendered.prompt, |text| disguise.reveal(text))?;
 
-        let mut rules = Rules {
-            single_call: !asked.several_calls,
-            reasoning_budget: chat.reasoning.budget,
-            ..Rules::default()
-        };
-        let constrained = asked.calls != Calls::None || asked.schema.is_some();
+        if asked.calls == Calls::None && asked.schema.is_none() && !asked.continues {
+            return Ok((
+                tokens,
+                vec![Rules::new(rendered.format, &chat, vocab, control)?],
+            ));
+        }
         // The answer is held to the true text of a schema or of its own beginning, not to a disguise.
-        rules.format = if !constrained && !asked.continues {
-            rendered.format
-        } else {
-            let enforced = Conversation {
-                tools: callable(&chat)?,
-                ..asked
-            };
-            rules.call_openings = call_openings(template, &enforced)?;
-            enforced_format(template, &enforced)?
-        };
-        rules.derive(constrained, vocab, control)?;
-        Ok((tokens, rules))
+        let courses = courses(Conversation {
+            tools: callable(&chat)?,
+            ..asked
+        })
+        .into_iter()
+        .map(|course| {
+            Ok(Rules {
+                call_openings: call_openings(template, &course)?,
+                ..Rules::new(enforced_format(template, &course)?, &chat, vocab, control)?
+            })
+        });
+        Ok((tokens, courses.collect::<Result<_, Refusal>>()?))
     }
 
     fn template(&mut self, source: Option<&str>) -> Result<&Template, Refusal> {
@@ -103,43 +104,37 @@ impl<'m> Chats<'m> {
 }
 
 impl Rules {
-    fn derive(
-        &mut self,
-        constrained: bool,
+    fn new(
+        format: Format,
+        chat: &Chat,
         vocab: Vocab,
         control: &ControlTokens,
-    ) -> Result<(), Refusal> {
-        let format = &self.format;
-        let tags = || {
-            let reasoning = format
-                .reasoning_ends
-                .iter()
-                .chain([&format.reasoning_start]);
-            let all = format.marks.iter().chain(&format.stops).chain(reasoning);
-            all.filter(|tag| !tag.is_empty())
-        };
-        for token in control
-            .all()
+    ) -> Result<Self, Refusal> {
+        let reasoning = format
+            .reasoning_ends
             .iter()
-            .filter(|it| !vocab.ends_answer(it.token))
-        {
-            if tags().any(|tag| tag.contains(&token.text)) {
-                self.marks.insert(token.token);
-            } else {
-                self.unspelt.insert(token.token);
-            }
-        }
-        if constrained || tags().next().is_some() {
-            self.parser = Some(Parser::new(format)?);
-        }
-        if let Some(end) = format.reasoning_ends.first() {
-            self.end_of_reasoning = control.tokenize(vocab, end, str::to_owned)?;
-        }
-        Ok(())
+            .chain([&format.reasoning_start]);
+        let tags = format.marks.iter().chain(&format.stops).chain(reasoning);
+        let tags: Vec<_> = tags.filter(|tag| !tag.is_empty()).collect();
+        let (marks, unspelt): (Vec<_>, Vec<_>) = (control.all().iter())
+            .filter(|control| !vocab.ends_answer(control.token))
+            .partition(|control| tags.iter().any(|tag| tag.contains(&control.text)));
+        let has_parts = !tags.is_empty() || !chat.tools.is_empty() || chat.schema.is_some();
+        let end_of_reasoning = format.reasoning_ends.first().map_or("", String::as_str);
+        Ok(Self {
+            parser: has_parts.then(|| Parser::new(&format)).transpose()?,
+            marks: marks.iter().map(|control| control.token).collect(),
+            unspelt: unspelt.iter().map(|control| control.token).collect(),
+            call_openings: Vec::new(),
+            single_call: has_single_call(chat),
+            reasoning_budget: chat.reasoning.budget,
+            end_of_reasoning: control.tokenize(vocab, end_of_reasoning, str::to_owned)?,
+            format,
+        })
     }
 
     /// What a token adds to the answer.
-    pub fn spell(&self, token: Token, vocab: Vocab) -> Vec<u8> {
+    fn spell(&self, token: Token, vocab: Vocab) -> Vec<u8> {
         vocab.bytes(token, self.marks.contains(&token))
     }
 
@@ -172,14 +167,8 @@ fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, Refusa
              `chat_template` for this model to one that has them",
         );
     }
-    if calls == Calls::Auto && chat.schema.is_some() {
-        return refuse(
-            "an answer cannot be left to choose between `tools` and the schema of `response_format`. \
-             Set `tool_choice` to none or to required",
-        );
-    }
     // An answer that has to be a call has no text for a schema to hold.
-    let schema = chat.schema.as_ref().filter(|_| calls == Calls::None);
+    let schema = chat.schema.as_ref().filter(|_| calls != Calls::Required);
     let schema = schema.map(|schema| schema::enforce(schema, "the response's schema", "answer"));
 
     let mut variables = chat.variables.clone();
@@ -205,11 +194,15 @@ fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, Refusa
             .map(|tool| function(tool, tool.parameters.clone()))
             .collect(),
         calls,
-        several_calls: !chat.single_call && !matches!(chat.tool_choice, ToolChoice::Named(_)),
+        several_calls: !has_single_call(chat),
         schema: schema.transpose()?,
         reasons: thinks && chat.reasoning.budget != Some(0),
         variables,
     })
+}
+
+fn has_single_call(chat: &Chat) -> bool {
+    chat.single_call || matches!(chat.tool_choice, ToolChoice::Named(_))
 }
 
 fn message(message: &Message) -> Value {
@@ -246,6 +239,24 @@ fn callable(chat: &Chat) -> Result<Vec<Value>, Refusal> {
         ))),
         _ => Ok(tools),
     }
+}
+
+/// Given both tools and a schema, the engine forgets the tools. So each gets a grammar of its own.
+fn courses(asked: Conversation) -> Vec<Conversation> {
+    if asked.calls != Calls::Auto || asked.schema.is_none() {
+        return vec![asked];
+    }
+    let calling = Conversation {
+        calls: Calls::Required,
+        schema: None,
+        ..asked.clone()
+    };
+    let answering = Conversation {
+        calls: Calls::None,
+        tools: Vec::new(),
+        ..asked
+    };
+    vec![calling, answering]
 }
 
 fn enforced_format(template: &Template, enforced: &Conversation) -> Result<Format, Refusal> {

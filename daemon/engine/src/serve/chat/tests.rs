@@ -252,6 +252,35 @@ fn whatever_a_model_prefers_its_answer_keeps_to_the_schema() {
 }
 
 #[test]
+fn with_tools_and_a_schema_an_answer_is_a_call_or_keeps_to_the_schema() {
+    let bare_call = CALL.lines().nth(1).unwrap();
+    for (template, call) in [(TAGGED.into(), CALL), (bare(), bare_call)] {
+        let play = |script: &str| {
+            let chat = Chat {
+                template: Some(template.clone()),
+                schema: Some(
+                    json!({ "properties": { "name": { "const": "rain" } }, "required": ["name"] }),
+                ),
+                ..with_tools(ToolChoice::Auto)
+            };
+            let played = play(generation(chat), &format!("<think>Hm</think>{script}"));
+            assert_eq!(played.reasoning, "Hm");
+            (played.text, played.calls)
+        };
+        assert_eq!(play(call), (String::new(), vec![weather()]));
+        assert_eq!(
+            play(r#"{"name": "rain"}"#),
+            (r#"{"name": "rain"}"#.into(), Vec::new())
+        );
+        let (text, calls) = play("Z");
+        assert!(
+            text.is_empty() != calls.is_empty() && !text.contains('Z'),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn two_tools_may_define_one_name_differently() {
     let mut chat = with_tools(ToolChoice::Auto);
     for (tool, city) in chat.tools.iter_mut().zip(["Bonn", "Köln"]) {
@@ -289,10 +318,6 @@ fn what_cannot_be_honoured_is_refused_with_the_way_out() {
                 ..chat()
             },
             "there are no `tools`",
-        ),
-        (
-            schema(json!({}), with_tools(ToolChoice::Auto)),
-            "Set `tool_choice`",
         ),
         (schema(json!({ "$ref": "#" }), chat()), "refers to itself"),
         (
