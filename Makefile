@@ -10,7 +10,7 @@ NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: build tools try test test-granite test-vulkan lint cuda vulkan rocm
-.PHONY: test-avx512 bench bench-kernels bench-plan gpu-bundle
+.PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
 
 build: tools
 	@# The engine's build script fails on the dangling links that its last run left.
@@ -63,6 +63,9 @@ test-avx512: build
 
 bench-kernels: build
 	cargo bench $(CONFIGURATION) --bench experts -- $(ARGS)
+
+bench-scale: build
+	$(TARGET)/release/berth-bench scale
 
 bench-plan: build
 	cargo bench $(CONFIGURATION) --bench plan

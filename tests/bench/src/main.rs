@@ -5,6 +5,7 @@ mod gpu;
 mod host;
 mod machine;
 mod model;
+mod scale;
 mod server;
 mod table;
 
@@ -22,12 +23,18 @@ enum Command {
     Host(host::Options),
     /// One step of the check on a GPU
     Gpu(gpu::Options),
+    /// Measures berth alone, with ever larger prompts and with a crowd of clients
+    Scale,
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Host(options) => host::run(&options),
         Command::Gpu(options) => gpu::run(&options),
+        Command::Scale => attempt(|| {
+            scale::run();
+            Ok(())
+        }),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
