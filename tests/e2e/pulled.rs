@@ -28,7 +28,7 @@ struct Case {
     top: BTreeMap<String, f64>,
 }
 
-fn pull_command(daemon: &Daemon, hub: &Hub, quant: &str) -> Command {
+pub fn pull_command(daemon: &Daemon, hub: &Hub, quant: &str) -> Command {
     let mut command = daemon
         .site
         .ctl_command(&["--json", "pull", &format!("{REPO}:{quant}")]);

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::process::Running;
+use crate::process::{Running, children};
 use crate::{Output, Socket, binary, run, signal, wait_for};
 
 /// A temporary folder with `berth.toml`, `run/` and `state/`. Relative model paths start here.
@@ -98,6 +98,11 @@ impl Daemon {
 
     pub fn pid(&self) -> u32 {
         self.process.0.id()
+    }
+
+    /// Its children, but for the short jobs.
+    pub fn workers(&self) -> Vec<u32> {
+        children(self.pid(), "berthd-worker")
     }
 
     pub fn log(&self) -> String {

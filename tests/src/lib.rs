@@ -10,14 +10,16 @@ mod lent;
 mod process;
 pub mod prompts;
 mod real;
+mod wire;
 
 pub use daemon::{Daemon, Site};
 pub use http::{Events, Response, Socket};
 pub use lent::{Lent, free_port};
 pub use process::{
-    Output, Running, binary, can_lock, is_alive, peak_memory, run, signal, vm_lck, wait_for,
-    wait_within,
+    Output, Running, binary, can_lock, descriptors, heap_memory, is_alive, peak_memory, run,
+    signal, vm_lck, wait_for, wait_within,
 };
 pub use real::{GRANITE, SMOLLM2, real_model};
+pub use wire::{Flaw, Wire};
 
 pub const MIB: u64 = 1 << 20;

@@ -122,6 +122,30 @@ pub fn peak_memory(pid: u32) -> u64 {
     kib.parse::<u64>().unwrap() << 10
 }
 
+/// The bytes of a running process that no file backs.
+pub fn heap_memory(pid: u32) -> u64 {
+    let kib = status_field(&pid.to_string(), "RssAnon").expect("a running process");
+    kib.parse::<u64>().unwrap() << 10
+}
+
+/// What a process has open, as in `socket:[1234]`.
+pub fn descriptors(pid: u32) -> Vec<String> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    let targets = entries.filter_map(|entry| entry.ok()?.path().read_link().ok());
+    targets.map(|it| it.display().to_string()).collect()
+}
+
+/// A process's children that have this name, ended or not.
+pub(crate) fn children(parent: u32, name: &str) -> Vec<u32> {
+    let entries = fs::read_dir("/proc").unwrap();
+    let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(|pid: &u32| {
+        let field = |field| status_field(&pid.to_string(), field);
+        field("PPid") == Some(parent.to_string()) && field("Name").is_some_and(|it| it == name)
+    })
+    .collect()
+}
+
 /// Whether a process that the test starts may lock this many bytes.
 pub fn can_lock(bytes: u64) -> bool {
     const CAP_IPC_LOCK: u64 = 1 << 14;

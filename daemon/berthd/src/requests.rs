@@ -21,22 +21,16 @@ pub struct Answers {
 
 impl Answers {
     /// Returns once a worker has the task. `name` is the client's word for the model.
-    pub async fn start(
-        supervisor: &Supervisor,
-        name: String,
-        mut task: Task,
-    ) -> Result<Self, Denial> {
+    pub async fn start(supervisor: &Supervisor, name: String, task: Task) -> Result<Self, Denial> {
         let find = |core: &Core| {
             let model = core.real_name(name);
             match core.model_config(&model) {
-                Some(_) => Ok((core.request_defaults(&model), model)),
+                Some(_) => Ok(model),
                 None => Err(core.unknown(&model)),
             }
         };
         let found = supervisor.look(find).await?;
-        let (defaults, model) =
-            found.inspect_err(|_| _ = supervisor.metrics.unknown_models.inc())?;
-        defaults.fill_in(&mut task);
+        let model = found.inspect_err(|_| _ = supervisor.metrics.unknown_models.inc())?;
         let errand = Errand {
             task: Some(Box::new(task)),
             meter: RequestMeter::new(supervisor.metrics.of(&model)),
@@ -80,8 +74,8 @@ impl Answers {
             let model = self.model.clone();
             let granted = self.supervisor.ask(Ask::Answer { model }).await;
             let granted = granted.inspect_err(|denial| errand.meter.deny(denial))?;
-            let worker = granted.worker.clone().ok_or(Denial::Stopping)?;
-            let start = |errand| worker.start(errand, Box::new(granted));
+            let (worker, defaults) = granted.worker.clone().ok_or(Denial::Stopping)?;
+            let start = |errand| worker.start(errand, &defaults, Box::new(granted));
             self.attempt = self.waiting.take().map(start);
         }
         Ok(self.attempt.as_mut().expect("a request waits or is tried"))

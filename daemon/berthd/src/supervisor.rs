@@ -12,6 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout_at;
 
 use crate::children::{Attendant, Worker, jobs};
+use crate::config::RequestDefaults;
 use crate::core::{Action, Ask, Core, Denial, Event, Launch, Reply, Report, Ticket, WorkerId};
 use crate::host::cores;
 use crate::loaded_list::LoadedList;
@@ -31,12 +32,12 @@ enum Message {
     Look(Box<dyn FnOnce(&Core) + Send>),
 }
 
-type Outcome = (Reply, Option<Worker>);
+type Outcome = (Reply, Option<(Worker, Arc<RequestDefaults>)>);
 
 /// What the core has granted. A model stays loaded until this is dropped.
 pub struct Granted {
     pub reply: Reply,
-    pub worker: Option<Worker>,
+    pub worker: Option<(Worker, Arc<RequestDefaults>)>,
     _presence: Presence,
 }
 
@@ -176,7 +177,10 @@ impl Driver {
         match action {
             Action::Reply(ticket, reply) => {
                 let worker = match &reply {
-                    Ok(Reply::Granted(worker)) => self.workers.get(worker).cloned(),
+                    Ok(Reply::Granted(worker)) => {
+                        let defaults = self.core.request_defaults(*worker);
+                        self.workers.get(worker).cloned().zip(defaults)
+                    }
                     _ => None,
                 };
                 let Some(caller) = self.callers.remove(&ticket) else {

@@ -4,7 +4,7 @@
 //! So a pulse needs work that has been finished, or nothing to do.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use berth_plan::{DeviceAddress, Placement};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -37,11 +37,17 @@ pub fn mark_loaded() {
     IS_LOADED.store(true, Ordering::Relaxed);
 }
 
+/// A thread whose waking is no sign that the engine gets anywhere.
+pub fn spawn_named(name: &str, work: impl FnOnce() + Send + 'static) {
+    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    spawned.expect("the system has room for a thread");
+}
+
 /// Calls `send` from a thread of its own, for as long as this process gets anywhere.
 pub fn start(placement: Option<&Placement>, send: impl Fn() + Send + 'static) {
     let mut devices = placement.into_iter().flat_map(|it| &it.devices);
     let has_remote = devices.any(|device| matches!(device.address, DeviceAddress::Remote(_)));
-    thread::spawn(move || {
+    spawn_named("pulse", move || {
         let mut last = Signs::default();
         loop {
             thread::sleep(PULSE);
@@ -86,16 +92,46 @@ impl Signs {
     }
 }
 
+/// How often the engine's threads have gone to sleep. They have the main thread's name, whereas
+/// those of berth and of drivers, which wake by the clock, have their own.
 fn engine_wakings() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let mut lines = status.lines();
-    let count = lines.find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))?;
-    count.trim().parse().ok()
+    let main = fs::read_to_string("/proc/self/comm").ok()?;
+    let of_thread = |thread: io::Result<fs::DirEntry>| {
+        let status = fs::read_to_string(thread.ok()?.path().join("status")).ok()?;
+        let field = |name| Some(status.lines().find_map(|it| it.strip_prefix(name))?.trim());
+        let count = field("voluntary_ctxt_switches:")?.parse::<u64>().ok();
+        count.filter(|_| field("Name:") == Some(main.trim()))
+    };
+    let threads = fs::read_dir("/proc/self/task").ok()?;
+    Some(threads.filter_map(of_thread).sum())
 }
 
 #[cfg(test)]
 mod tests {
+    use berth_ggml::{Batch, CacheType, Context, ContextOptions, Model, ModelOptions, progress};
+    use berth_test_models::Spec;
+
     use super::*;
+
+    #[test]
+    fn a_load_and_a_step_show_progress_in_every_layer() {
+        let (folder, spec) = (tempfile::tempdir().unwrap(), Spec::dense());
+        let path = spec.write(folder.path().join("m.gguf"));
+        let mut reports = 0;
+        let model = Model::load(&path, &ModelOptions::default(), &mut |_| reports += 1).unwrap();
+        let options = ContextOptions {
+            context: 256,
+            sequences: 1,
+            batch: 8,
+            cache: CacheType::F16,
+            threads: 1,
+        };
+        let (mut context, mut batch) = (Context::new(&model, &options).unwrap(), Batch::default());
+        batch.push(1, 0, 0, true);
+        let before = progress();
+        context.step(batch).unwrap();
+        assert!(reports > spec.layers && progress() - before > spec.layers.into());
+    }
 
     #[test]
     fn one_busy_thread_does_not_hide_another_that_has_hung() {

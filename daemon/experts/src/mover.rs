@@ -131,7 +131,10 @@ impl Mover {
             unsaved: None,
             saved_at: Instant::now(),
         };
-        let thread = std::thread::spawn(move || chores.run(&inbox, &outbox));
+        let thread = std::thread::Builder::new()
+            .name("mover".into())
+            .spawn(move || chores.run(&inbox, &outbox))
+            .expect("the system has room for a thread");
         Self {
             tasks: Some(tasks),
             uploaded,

@@ -152,9 +152,7 @@ impl Link {
             sent.expect("a command holds nothing that JSON cannot");
         };
         match order {
-            Order::Start { id, route } => {
-                let task = route.errand.task.clone();
-                let task = task.expect("no worker has begun on it");
+            Order::Start { id, task, route } => {
                 send(&Command::Start { id, task });
                 self.routes.insert(id, route);
                 self.unread.push(id);

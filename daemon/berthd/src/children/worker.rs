@@ -6,6 +6,7 @@ use berth_engine::protocol::{Answer, Load, Task, Tuning};
 use tokio::sync::mpsc;
 
 use super::Attendant;
+use crate::config::RequestDefaults;
 use crate::metrics::RequestMeter;
 
 /// Keeps a model loaded until it is dropped.
@@ -17,15 +18,24 @@ pub struct Worker {
 }
 
 pub(super) enum Order {
-    Start { id: u64, route: Route },
-    Cancel { id: u64 },
+    Start {
+        id: u64,
+        task: Box<Task>,
+        route: Route,
+    },
+    Cancel {
+        id: u64,
+    },
     Tune(Tuning),
-    Stop { cause: String, at_once: bool },
+    Stop {
+        cause: String,
+        at_once: bool,
+    },
 }
 
 /// A request, as it goes from one worker to the next.
 pub struct Errand {
-    /// Kept until a worker begins on it.
+    /// As the client sent it. Kept until a worker begins on it.
     pub task: Option<Box<Task>>,
     pub meter: RequestMeter,
     /// A worker has ended while it was reading this request.
@@ -72,16 +82,18 @@ impl Worker {
         Self { orders }
     }
 
-    pub fn start(&self, errand: Errand, hold: Hold) -> Attempt {
+    pub fn start(&self, errand: Errand, defaults: &RequestDefaults, hold: Hold) -> Attempt {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (deliveries, inbox) = mpsc::unbounded_channel();
+        let mut task = errand.task.clone().expect("no worker has begun on it");
+        defaults.fill_in(&mut task);
         let route = Route {
             errand,
             deliveries,
             hold: Some(hold),
         };
-        self.order(Order::Start { id, route });
+        self.order(Order::Start { id, task, route });
         Attempt {
             id,
             inbox,

@@ -1,22 +1,19 @@
 //! The keys as they are written, their defaults, and the checks that span several of them.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_engine::protocol::{HostKernels, PULSE, Sampling};
-use berth_plan::{ContextWish, DeviceId, HOST, KvType, Policy, Strategy, Wishes};
-use serde::{Deserialize, Deserializer};
+use berth_engine::protocol::PULSE;
+use berth_plan::{DeviceId, HOST, Policy, Strategy};
+use serde::Deserialize;
 
-use super::clients::{self, Listen, RequestDefaults};
+use super::clients::{self, Listen};
 use super::layers::{Fault, Layers, suggest};
-use super::values::{Amount, Count, Size, Time, parsed};
-use super::{
-    Config, ConfigError, DeviceConfig, Hardware, Limits, LoadMode, ModelConfig, Pinning, Setup,
-    Source, context_wish,
-};
+use super::model_keys::ModelKeys;
+use super::values::{Amount, Count, Size, Time};
+use super::{Config, ConfigError, DeviceConfig, Hardware, Limits, ModelConfig, Source};
 
 pub const DEFAULT_PIN_CAP: Amount = Amount::Percent(25.0);
 pub const DEFAULT_HOST_BUDGET: Amount = Amount::Percent(90.0);
@@ -72,47 +69,15 @@ pub struct PolicyKeys {
     hot_budget: Option<Size>,
     cold_min_memory: Option<Size>,
     pin: Option<Size>,
-    register: Option<bool>,
-    heat: Option<Heat>,
+    pub register: Option<bool>,
+    pub heat: Option<Heat>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Heat {
+pub enum Heat {
     Adaptive,
     Frozen,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as [models.NAME]")]
-struct ModelKeys {
-    path: PathBuf,
-    policy: Option<String>,
-    #[serde(default, deserialize_with = "context")]
-    context: ContextWish,
-    /// The engine has room for this many sequences.
-    parallel: Option<Count<256>>,
-    kv: Option<KvType>,
-    /// ggml's limit.
-    threads: Option<Count<512>>,
-    kernels: Option<HostKernels>,
-    mmap: Option<bool>,
-    load: Option<LoadMode>,
-    idle_unload: Option<Time>,
-    #[serde(default)]
-    aliases: Vec<String>,
-    chat_template: Option<String>,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<u32>,
-    min_p: Option<f32>,
-    repeat_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-}
-
-fn context<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ContextWish, D::Error> {
-    parsed(deserializer).map(context_wish)
 }
 
 impl Config {
@@ -331,81 +296,4 @@ impl PolicyKeys {
             pin: self.pin.map(|size| size.0),
         }
     }
-}
-
-impl ModelKeys {
-    fn resolve(&self, path: PathBuf, policy_keys: &PolicyKeys, hardware: &Hardware) -> ModelConfig {
-        let default = Wishes::default();
-        let mut policy = policy_keys.policy();
-        ModelConfig {
-            pinning: Pinning {
-                limit: policy.pin.take(),
-                register: policy_keys.register.unwrap_or(true),
-                frozen: policy_keys.heat == Some(Heat::Frozen),
-            },
-            setup: Setup {
-                path,
-                wishes: Wishes {
-                    context: self.context,
-                    parallel: self.parallel.map_or(default.parallel, |count| count.0),
-                    kv: self.kv.unwrap_or(default.kv),
-                    mmap: self.mmap.unwrap_or(default.mmap),
-                },
-                threads: self.threads.map(|count| count.0),
-                kernels: self.kernels.unwrap_or_default(),
-                policy_name: self.policy.clone(),
-                policy,
-                hardware: hardware.clone(),
-            },
-            load: self.load.unwrap_or_default(),
-            idle_unload: self.idle_unload.map(|time| time.0),
-            defaults: Arc::default(),
-        }
-    }
-
-    fn request_defaults(&self, name: &str, source: &Source) -> Result<RequestDefaults, Fault> {
-        let fault = |key, problem| Fault::new(&["models", name, key], problem);
-        let within = |key, given: Option<f32>, range: RangeInclusive<f32>| match given {
-            Some(number) if !range.contains(&number) => Err(fault(
-                key,
-                format!("{number} is not from {} to {}", range.start(), range.end()),
-            )),
-            _ => Ok(given),
-        };
-        let template = self
-            .chat_template
-            .as_ref()
-            .map(|given| clients::template(given, source));
-        Ok(RequestDefaults {
-            template: template
-                .transpose()
-                .map_err(|problem| fault("chat_template", problem))?,
-            sampling: Sampling {
-                temperature: within("temperature", self.temperature, Sampling::TEMPERATURE)?,
-                top_p: within("top_p", self.top_p, Sampling::SHARE)?,
-                top_k: self.top_k,
-                min_p: within("min_p", self.min_p, Sampling::SHARE)?,
-                repeat_penalty: within(
-                    "repeat_penalty",
-                    self.repeat_penalty,
-                    Sampling::REPEAT_PENALTY,
-                )?,
-                presence_penalty: within(
-                    "presence_penalty",
-                    self.presence_penalty,
-                    Sampling::PENALTY,
-                )?,
-                frequency_penalty: within(
-                    "frequency_penalty",
-                    self.frequency_penalty,
-                    Sampling::PENALTY,
-                )?,
-                ..Sampling::default()
-            },
-        })
-    }
-}
-
-pub fn model_with_defaults(path: PathBuf, hardware: &Hardware) -> ModelConfig {
-    ModelKeys::default().resolve(path, &PolicyKeys::default(), hardware)
 }

@@ -3,6 +3,7 @@
 mod clients;
 mod keys;
 mod layers;
+mod model_keys;
 mod rig;
 mod source;
 #[cfg(test)]
@@ -112,7 +113,7 @@ pub enum LoadMode {
 impl Config {
     /// The settings of a model that has no table in the config.
     pub fn defaults_for(&self, path: PathBuf) -> ModelConfig {
-        keys::model_with_defaults(path, &self.hardware)
+        model_keys::model_with_defaults(path, &self.hardware)
     }
 }
 

@@ -103,7 +103,7 @@ fn every_key_is_read() {
             queue: 8,
             wait: second,
             stop: 2 * second,
-            hang: Duration::from_secs(300),
+            hang: 300 * second,
             slow_request: 60 * second,
             slow_reader: 600 * second
         }

@@ -104,6 +104,31 @@ impl<const MAX: u32> FromStr for Count<MAX> {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Number(pub f32);
+
+impl FromStr for Number {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = |_| format!("{text:?} is not a number. Write it like 0.7");
+        text.parse().map(Self).map_err(wrong)
+    }
+}
+
+/// A whole number, which may be 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Whole(pub u32);
+
+impl FromStr for Whole {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = |_| format!("{text:?} is not a whole number of 0 or more");
+        text.parse().map(Self).map_err(wrong)
+    }
+}
+
 /// Reads a value from its text, whether or not it was written in quotes.
 pub fn parsed<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
@@ -127,7 +152,7 @@ macro_rules! deserialize_from_text {
     )*};
 }
 
-deserialize_from_text!(Size, Amount, Time, Count<const MAX>);
+deserialize_from_text!(Size, Amount, Time, Number, Whole, Count<const MAX>);
 
 #[cfg(test)]
 mod tests {
@@ -181,6 +206,16 @@ mod tests {
         for text in ["101%", "-1%", "NaN%", "%", "0.25"] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_number_may_stand_in_quotes() {
+        let read = |json| serde_json::from_str::<Number>(json).map_err(|it| it.to_string());
+        assert_eq!(
+            [read("0.7"), read("\"0.7\"")],
+            [Ok(Number(0.7)), Ok(Number(0.7))]
+        );
+        assert!(read("\"0,7\"").unwrap_err().contains("like 0.7"));
     }
 
     #[test]

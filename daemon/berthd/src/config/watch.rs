@@ -1,7 +1,6 @@
 //! Notices that the config's files may have changed.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -43,10 +42,10 @@ impl News {
     }
 
     fn note(&self, kind: EventKind, path: &Path) {
-        // A new link is whole at once, and nobody closes it.
+        // One that was linked into place has its content already, and nobody closes it.
         let is_new_file = || {
             let found = path.symlink_metadata();
-            found.is_ok_and(|found| found.is_file() && found.nlink() == 1)
+            found.is_ok_and(|found| found.is_file() && found.len() == 0)
         };
         let mut unfinished = self.unfinished();
         match kind {

@@ -293,6 +293,7 @@ impl Core {
             phase: Phase::Loading(0.0),
             pid: None,
             setup: model.config.setup.clone(),
+            defaults: model.config.defaults.clone(),
             survey: surveyed.survey,
             planned: *planned,
             stats: Stats {

@@ -1,9 +1,6 @@
 //! The other names that a model answers to.
 
-use std::sync::Arc;
-
 use super::Core;
-use crate::config::RequestDefaults;
 
 impl Core {
     /// Each alias, with the name of its model. A model's own name hides an alias.
@@ -16,12 +13,5 @@ impl Core {
     pub fn real_name(&self, name: String) -> String {
         let found = self.aliases().find(|(alias, _)| **alias == name);
         found.map_or(name, |(_, model)| model.clone())
-    }
-
-    pub fn request_defaults(&self, name: &str) -> Arc<RequestDefaults> {
-        let model = self.config.models.get(name);
-        model
-            .map(|model| model.defaults.clone())
-            .unwrap_or_default()
     }
 }

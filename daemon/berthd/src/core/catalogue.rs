@@ -40,8 +40,7 @@ impl Core {
                 survey: worker.survey.clone(),
                 placement: worker.planned.placement.clone(),
             });
-            let is_replacing = model.wanted == Some(Want::Replacement) && model.missing.is_none();
-            (model.is_loaded() || is_replacing).then(|| Loaded {
+            (model.is_loaded() || model.is_between_workers()).then(|| Loaded {
                 name,
                 next,
                 running: running.collect(),
@@ -207,19 +206,25 @@ impl Model {
         let (subject, was_removed) = (self.subject(), mem::take(&mut self.removed));
         let before = mem::replace(&mut self.config, config);
         self.origin = origin;
+        for worker in &mut self.workers {
+            if worker.setup.path == self.config.setup.path {
+                worker.defaults = self.config.defaults.clone();
+            }
+        }
         let newly_at_start = was_removed || before.load != LoadMode::AtStart;
         if self.config.load == LoadMode::AtStart && newly_at_start && !self.is_loaded() {
             self.wanted.get_or_insert(Want::Load);
         }
 
         if before.setup != self.config.setup {
+            let was_loaded = self.is_loaded() || self.is_between_workers();
             self.leave_line();
             self.failure = None;
             self.missing = None;
             if subject != self.subject() {
                 self.surveyed = None;
             }
-            if self.is_loaded() && self.replace_workers(unaffected, actions) {
+            if was_loaded && self.replace_workers(unaffected, actions) {
                 return Some("gets a new worker");
             }
         }

@@ -39,6 +39,18 @@ impl Model {
             .filter(|failure| now < failure.retry_at && !insists)
     }
 
+    /// Whether it has lost or given up its worker, and nothing speaks against the next one. To a
+    /// reload, such a model is as good as loaded.
+    pub(super) fn is_between_workers(&self) -> bool {
+        let failure = self.failure.as_ref();
+        let is_expected = match self.wanted {
+            Some(Want::Replacement) => true,
+            Some(Want::Return { .. }) => failure.is_none_or(|it| it.kind != Setback::CannotLoad),
+            Some(Want::Load) | None => false,
+        };
+        is_expected && self.missing.is_none()
+    }
+
     /// Its load has failed.
     pub(super) fn fail(
         &mut self,

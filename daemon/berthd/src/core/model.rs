@@ -10,7 +10,7 @@ use berth_plan::{Planned, Survey};
 
 use super::failures::Failure;
 use super::{FileStamp, Subject, Surveyed, Ticket, WorkerId};
-use crate::config::{LoadMode, ModelConfig, Pinning, Setup};
+use crate::config::{LoadMode, ModelConfig, Pinning, RequestDefaults, Setup};
 
 pub struct Model {
     pub name: String,
@@ -70,6 +70,8 @@ pub struct Worker {
     pub pid: Option<u32>,
     /// What it was started under, or later settings that would start it just the same.
     pub setup: Setup,
+    /// Those that were last given for its file: another file's template would garble its prompts.
+    pub defaults: Arc<RequestDefaults>,
     pub survey: Arc<Survey>,
     pub planned: Planned,
     pub stats: Stats,

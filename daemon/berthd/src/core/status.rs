@@ -1,10 +1,12 @@
 //! What the core shows of itself.
 
+use std::sync::Arc;
+
 use berth_api::{CacheCounts, ListedModel, ModelState, ModelStatus, PinStatus, PinnedBy, Status};
 
 use super::model::{Model, Phase, Step, Want, Worker};
-use super::{Core, Ledger};
-use crate::config::{Config, ModelConfig};
+use super::{Core, Ledger, WorkerId};
+use crate::config::{Config, ModelConfig, RequestDefaults};
 
 impl Core {
     pub fn config(&self) -> &Config {
@@ -28,6 +30,11 @@ impl Core {
             .get(name)
             .filter(|model| !model.removed)
             .map(|model| &model.config)
+    }
+
+    pub fn request_defaults(&self, id: WorkerId) -> Option<Arc<RequestDefaults>> {
+        let worker = self.workers().find(|worker| worker.id == id)?;
+        Some(worker.defaults.clone())
     }
 
     pub fn status(&self) -> Status {

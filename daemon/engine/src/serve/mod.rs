@@ -45,7 +45,9 @@ enum Order<'m> {
 pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let (commands, command_queue) = mpsc::channel();
     let (tunings, tuning_queue) = mpsc::channel();
-    std::thread::spawn(move || read_commands(inbox, &commands, &tunings));
+    pulse::spawn_named("commands", move || {
+        read_commands(inbox, &commands, &tunings)
+    });
 
     let mut shown = 0.0;
     let mut progress = |share: f32| {
@@ -87,7 +89,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
         stats: reporter.stats(),
     });
     let watcher = reporter.clone();
-    std::thread::spawn(move || watcher.watch(&tuning_queue));
+    pulse::spawn_named("reporter", move || watcher.watch(&tuning_queue));
 
     let shape = load.placement.shape;
     let intake = Intake::new(&placed.model, shape.context);
@@ -95,6 +97,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let (orders, order_queue) = mpsc::channel();
     std::thread::scope(|scope| {
         std::thread::Builder::new()
+            .name("intake".into())
             .stack_size(INTAKE_STACK)
             .spawn_scoped(scope, move || {
                 take_in(intake, &command_queue, &orders, outbox)

@@ -3,6 +3,7 @@
 use berth_api::ModelState;
 
 use super::world::{MIB, World, models};
+use crate::config::Config;
 use crate::core::{Ask, Reply, Ticket};
 
 const EDIT: &str = "models.a.threads = 1\n";
@@ -110,6 +111,33 @@ fn a_later_edit_overtakes_a_load_and_an_undone_one_keeps_the_old_worker() {
     world.settle();
     assert_eq!((world.worker("a"), world.spawned), (old, 3));
     assert_eq!(outcomes(&world, first), [Ok("a is ready.")]);
+}
+
+#[test]
+fn an_old_worker_never_gets_the_defaults_of_another_file() {
+    let config = |mib, top_k| models(&[("a", mib)]) + &format!("models.a.top_k = {top_k}");
+    let mut world = World::new(&config(100, 1));
+    world.answer("a");
+    let old = world.worker("a");
+    world.reconfigure(&config(100, 2));
+    world.reconfigure(&config(200, 3));
+    let workers = [old, world.until_spawn()];
+    let top_k = |worker| world.core.request_defaults(worker).unwrap().sampling.top_k;
+    assert_eq!(workers.map(top_k), [Some(2), Some(3)]);
+}
+
+#[test]
+fn a_model_whose_worker_has_just_died_counts_as_loaded() {
+    let config = models(&[("a", 100)]);
+    let mut world = World::new(&config);
+    world.answer("a");
+    world.kill(world.worker("a"));
+    let edited = config + EDIT;
+    let affected = world.core.affected_by(&Config::parse(&edited).unwrap());
+    assert_eq!(affected.len(), 1);
+    let reload = reload(&mut world, &edited);
+    world.settle();
+    assert_eq!(outcomes(&world, reload), [Ok("a is ready.")]);
 }
 
 #[test]
