@@ -52,6 +52,7 @@ pub struct Chat {
     /// The last message is the assistant's, and the answer goes on from its text.
     pub continues: bool,
     pub tools: Vec<Tool>,
+    /// One that asks for a call has a tool to match.
     pub tool_choice: ToolChoice,
     /// An answer holds at most one tool call.
     pub single_call: bool,

@@ -52,16 +52,16 @@ pub fn stops(fields: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
 
 pub fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
     Ok(Sampling {
-        temperature: fields.number("temperature", 0.0..=2.0)?,
-        top_p: fields.number("top_p", 0.0..=1.0)?,
+        temperature: fields.number("temperature", Sampling::TEMPERATURE)?,
+        top_p: fields.number("top_p", Sampling::SHARE)?,
         // Other servers turn it off with -1.
         top_k: fields
             .whole("top_k", -1..=i32::MAX)?
             .map(|count| count.max(0).unsigned_abs()),
-        min_p: fields.number("min_p", 0.0..=1.0)?,
-        repeat_penalty: fields.number("repeat_penalty", 0.1..=10.0)?,
-        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?,
-        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?,
+        min_p: fields.number("min_p", Sampling::SHARE)?,
+        repeat_penalty: fields.number("repeat_penalty", Sampling::REPEAT_PENALTY)?,
+        presence_penalty: fields.number("presence_penalty", Sampling::PENALTY)?,
+        frequency_penalty: fields.number("frequency_penalty", Sampling::PENALTY)?,
         seed: fields
             .whole("seed", i128::from(i64::MIN)..=u64::MAX.into())?
             .map(|seed| seed as u64),

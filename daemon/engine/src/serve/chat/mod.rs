@@ -154,10 +154,7 @@ fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, Refusa
         ToolChoice::None => Calls::None,
         ToolChoice::Auto if chat.tools.is_empty() => Calls::None,
         ToolChoice::Auto => Calls::Auto,
-        _ if chat.tools.is_empty() => {
-            return refuse("`tool_choice` requires a call, and there are no `tools`");
-        }
-        _ => Calls::Required,
+        ToolChoice::Required | ToolChoice::Named(_) => Calls::Required,
     };
     let is_about_tools =
         |message: &Message| message.role == Role::Tool || !message.tool_calls.is_empty();
@@ -232,13 +229,7 @@ fn callable(chat: &Chat) -> Result<Vec<Value>, Refusal> {
     };
     let tools = chat.tools.iter().filter(may_call).enumerate();
     let tools = tools.map(|(index, tool)| Ok(function(tool, schema::of_tool(tool, index)?)));
-    let tools = tools.collect::<Result<Vec<_>, Refusal>>()?;
-    match &chat.tool_choice {
-        ToolChoice::Named(name) if tools.is_empty() => Err(Refusal::Invalid(format!(
-            "`tool_choice` names {name:?}, which is not among the `tools`"
-        ))),
-        _ => Ok(tools),
-    }
+    tools.collect()
 }
 
 /// Given both tools and a schema, the engine forgets the tools. So each gets a grammar of its own.

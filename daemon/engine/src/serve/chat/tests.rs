@@ -308,17 +308,6 @@ fn what_cannot_be_honoured_is_refused_with_the_way_out() {
             "template has no tools",
         ),
         (own_template(result), "template has no tools"),
-        (
-            with_tools(ToolChoice::Named("rain".into())),
-            "\"rain\", which is not among",
-        ),
-        (
-            Chat {
-                tool_choice: ToolChoice::Required,
-                ..chat()
-            },
-            "there are no `tools`",
-        ),
         (schema(json!({ "$ref": "#" }), chat()), "refers to itself"),
         (
             Chat {
