@@ -11,6 +11,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: build tools try test test-granite test-vulkan lint cuda vulkan rocm
 .PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
+.PHONY: deb rpm test-package test-install
 
 build: tools
 	@# The engine's build script fails on the dangling links that its last run left.
@@ -22,6 +23,21 @@ tools:
 
 cuda vulkan rocm: tools
 	@scripts/build-plugin $@
+
+deb rpm: build
+	@scripts/install-tools $@
+	@packaging/package $@ berth
+
+# deb-cuda, rpm-vulkan and so on.
+PLUGIN_PACKAGES := $(foreach format,deb rpm,$(format)-cuda $(format)-vulkan $(format)-rocm)
+.PHONY: $(PLUGIN_PACKAGES)
+$(PLUGIN_PACKAGES): format = $(firstword $(subst -, ,$@))
+$(PLUGIN_PACKAGES): kind = $(lastword $(subst -, ,$@))
+$(PLUGIN_PACKAGES): build
+	@scripts/install-tools $(format)
+	@$(if $(filter vulkan,$(kind)),scripts/install-vulkan)
+	@scripts/build-plugin --portable $(kind)
+	@packaging/package $(format) berth-$(kind)
 
 try: build
 	@scripts/try $(TARGET)
@@ -39,6 +55,13 @@ test-vulkan: build
 	cargo test $(CONFIGURATION) $(call run_tests_with,scripts/with-vulkan) --no-fail-fast \
 		--test executor --test e2e -- --ignored vulkan --test-threads 1 --nocapture
 
+test-package: deb rpm
+	@scripts/install-tools vm
+	cargo test $(CONFIGURATION) $(NO_GPU) --test e2e -- --ignored package:: --nocapture
+
+test-install: tools
+	@tests/package/cargo-install
+
 # docs/performance.md lists what ARGS may hold.
 bench: build $(if $(filter --no-peer,$(ARGS)),,$(PEER_SERVER))
 	$(TARGET)/release/berth-bench host --peer $(PEER_SERVER) --folder $(TARGET)/bench $(ARGS)
@@ -55,6 +78,8 @@ $(PEER_SERVER): | tools $(BERTH_PEER)/source
 lint: build
 	cargo fmt --all --check
 	cargo clippy $(CONFIGURATION) --all-targets -- -D warnings
+	@scripts/install-tools lint
+	grep -rlE '^#!.*(/|env )(ba)?sh$$' .ci packaging scripts tests/bench/bundle tests/package | xargs shellcheck
 
 # The kernels' tests on an emulated processor, for a machine without AVX-512.
 test-avx512: build

@@ -15,6 +15,7 @@ mod lifecycle;
 mod metrics;
 mod model_defaults;
 mod model_files;
+mod package;
 mod pinning;
 mod plan_lent;
 mod plan_rigs;

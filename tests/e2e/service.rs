@@ -1,16 +1,20 @@
 //! berthd under a service manager, whose part the tests play with real sockets.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use berth_tests::{Lent, Response, Running, Site, binary, free_port, run, signal, wait_for};
+use berth_tests::{
+    Lent, Response, Running, Site, Socket, binary, free_port, run, signal, wait_for,
+};
 use nix::sys::signal::Signal;
+use nix::unistd::{Gid, Group, Uid};
 use serde_json::json;
 
 use crate::tiny::{self, CHAT, chat, keep_busy, table};
@@ -196,6 +200,32 @@ fn the_log_is_on_standard_error_unless_that_is_the_journal() {
     let log = daemon.log();
     assert!(log.contains("model=\"a\""), "{log}");
     assert!(!log.contains("swordfish"), "{log}");
+}
+
+#[test]
+fn without_control_ctl_chats_and_otherwise_names_the_group() {
+    let daemon = tiny::daemon();
+    // The owner's own bits count first, and root is held to them without this capability.
+    let close = |socket: Socket| fs::set_permissions(socket.path, Permissions::from_mode(0o060));
+    let ctl = |args: &[&str]| {
+        let mut command = Command::new("setpriv");
+        if Uid::effective().is_root() {
+            command.args(["--bounding-set=-dac_override", "--inh-caps=-dac_override"]);
+        }
+        let ctl = daemon.site.ctl_command(args);
+        run(command.arg(ctl.get_program()).args(ctl.get_args()))
+    };
+    let group = Group::from_gid(Gid::effective()).unwrap().unwrap().name;
+    let chat = ["chat", "a", "--max-tokens", "4", "hi"];
+
+    close(daemon.control()).unwrap();
+    assert!(!ctl(&chat).success().is_empty());
+    let refused = ctl(&["unload", "a"]);
+    assert_eq!(refused.code, 3);
+    assert!(refused.stderr.contains(&format!("usermod -aG {group} ")));
+
+    close(daemon.api()).unwrap();
+    assert!(ctl(&chat).stderr.contains("api.sock (permission denied)"));
 }
 
 /// Plays `ssh -L`, from a loopback port to a Unix socket. Gives the port's address.
