@@ -66,7 +66,7 @@ fn answer<T: Serialize, E: Display>(
     job: impl FnOnce() -> Result<T, E>,
 ) -> ExitCode {
     // Nothing more is sent, so this only ends the process if the supervisor goes first.
-    std::thread::spawn(move || inbox.receive::<()>());
+    pulse::spawn_named("commands", move || inbox.receive::<()>());
     let (reply, code): (Reply<T>, _) = match job() {
         Ok(value) => (Reply::Done(value), ExitCode::SUCCESS),
         Err(error) => (Reply::Failed(error.to_string()), ExitCode::FAILURE),
