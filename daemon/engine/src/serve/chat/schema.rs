@@ -17,7 +17,7 @@ const DEEPEST: usize = 128;
 /// The time to build an object's grammar grows with the cube of this.
 const MOST_OPTIONAL: usize = 256;
 /// Of the ways in which one value may begin, each of which is followed at every token.
-const MOST_ALTERNATIVES: usize = 10_000;
+const MOST_ALTERNATIVES: usize = 1024;
 
 /// The keywords that say which values are valid, beside the types that they bear on.
 const ASSERTIONS: [(&[&str], &str); 5] = [
@@ -146,8 +146,9 @@ impl<'s> Lowering<'s> {
             ("$ref", self.reference(reference, path)?)
         } else if let Some(value) = node.get("const") {
             ("const", (json!({ "const": value }), 1))
-        } else if let Some(values) = list("enum") {
-            ("enum", (json!({ "enum": values }), 1))
+        } else if let Some(values) = list("enum").filter(|values| values.len() <= MOST_ALTERNATIVES)
+        {
+            ("enum", (json!({ "enum": values }), values.len()))
         } else if let Some((keyword, choices)) = union.filter(|_| !is_object) {
             let choices = choices.iter().enumerate();
             let choices = choices
@@ -285,6 +286,18 @@ impl<'s> Lowering<'s> {
                 "has more than {MOST_OPTIONAL} optional properties at {path}"
             ));
         }
+        // The engine's rule for "any other name" breaks on such names, so the answer gets no other.
+        let is_plain = |name: &String| {
+            name.bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        let additional = additional.map(|schema| {
+            if properties.keys().all(is_plain) {
+                schema
+            } else {
+                json!(false)
+            }
+        });
         if !properties.is_empty() || node.contains_key("properties") {
             kept.insert("properties".into(), properties.into());
         }
@@ -410,6 +423,7 @@ mod tests {
                 "minLength",
             ),
             (json!({ "pattern": "(?!a)" }), "pattern"),
+            (json!({ "enum": Vec::from_iter(0..2000) }), "enum"),
             (json!({ "not": { "const": 1 } }), "not"),
             (
                 json!({ "allOf": [{ "type": "string" }, { "minLength": 1 }] }),
@@ -460,7 +474,7 @@ mod tests {
         assert!(problem(chain(200, |next| next)).contains("nested more than 128"));
         assert!(
             problem(chain(40, |next| json!({ "anyOf": [next, next] })))
-                .contains("10000 alternatives")
+                .contains("1024 alternatives")
         );
         let optional: Node = (0..300).map(|name| (name.to_string(), json!({}))).collect();
         assert!(problem(json!({ "properties": optional })).contains("256 optional"));

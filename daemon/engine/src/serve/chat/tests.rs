@@ -281,6 +281,21 @@ fn with_tools_and_a_schema_an_answer_is_a_call_or_keeps_to_the_schema() {
 }
 
 #[test]
+fn a_property_may_have_any_name() {
+    let answer = json!({ "größe": 1, "a\"]-": 1, "": 1 });
+    let names = answer.as_object().unwrap().keys();
+    let schema = json!({ "required": Vec::from_iter(names), "additionalProperties": true });
+    let chat = Chat {
+        schema: Some(schema),
+        ..chat()
+    };
+    assert_eq!(
+        play(generation(chat), &answer.to_string()),
+        said(&answer.to_string(), Finish::End)
+    );
+}
+
+#[test]
 fn two_tools_may_define_one_name_differently() {
     let mut chat = with_tools(ToolChoice::Auto);
     for (tool, city) in chat.tools.iter_mut().zip(["Bonn", "Köln"]) {
