@@ -148,7 +148,11 @@ fn under_a_low_lock_limit_status_says_what_is_really_locked() {
         .env_remove("BERTH_RUN_DIR");
     let daemon = site.start_with(limited);
 
-    let model = daemon.load("a");
+    daemon.load("a");
+    // Locking goes on in the background until it meets the limit.
+    let model = wait_for("the limit", || {
+        Some(daemon.model("a")).filter(|model| model.pin_note.is_some())
+    });
     assert!(
         (MIB..=4 * MIB).contains(&model.pinned),
         "the soft limit was not raised: {model:?}"

@@ -193,18 +193,19 @@ fn edits_lose_no_request_and_kills_only_their_own() {
     // The allocator and the runtime take their buffers on first use.
     soak.run(200, 6, 0);
     let before = soak.footprint();
-    soak.run(1000, 50, 0);
-    soak.run(1000, 50, 20);
-    let after = soak.footprint();
-    println!(
-        "descriptors {} -> {}, memory {} KiB -> {} KiB",
-        before.0,
-        after.0,
-        before.1 >> 10,
-        after.1 >> 10
-    );
+    for kills in [0, 20] {
+        soak.run(1000, 50, kills);
+        let after = soak.footprint();
+        println!(
+            "descriptors {} -> {}, memory {} KiB -> {} KiB",
+            before.0,
+            after.0,
+            before.1 >> 10,
+            after.1 >> 10
+        );
+        assert!(after.0 == before.0 && after.1 <= before.1 + MIB);
+    }
     assert_eq!(soak.daemon.model("bystander").pid, bystander);
-    assert!(after.0 == before.0 && after.1 <= before.1 + MIB);
     let status = soak.daemon.status();
     let planned = status
         .models

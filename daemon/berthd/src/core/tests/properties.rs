@@ -18,6 +18,7 @@ enum Step {
     Leave(Index),
     Finish(Index),
     Kill(Index),
+    Wedge(Index),
     Settle,
     Probe,
     Stall(u64),
@@ -62,6 +63,7 @@ fn step() -> impl Strategy<Value = Step> {
         6 => any::<Index>().prop_map(Step::Leave),
         40 => any::<Index>().prop_map(Step::Finish),
         1 => any::<Index>().prop_map(Step::Kill),
+        1 => any::<Index>().prop_map(Step::Wedge),
         1 => Just(Step::Settle),
         1 => Just(Step::Probe),
         3 => (1..15u64).prop_map(Step::Stall),
@@ -89,6 +91,7 @@ fn take(world: &mut World, step: Step) {
             world.finish(index.index(world.chores.len()))
         }
         Step::Kill(index) if !workers.is_empty() => world.kill(*index.get(&workers)),
+        Step::Wedge(index) if !workers.is_empty() => world.wedge(*index.get(&workers)),
         Step::Settle => {
             let models = world.core.unsettled();
             world.ask(Ask::Settle { models });
@@ -107,7 +110,7 @@ fn take(world: &mut World, step: Step) {
             frozen,
             with_c,
         } => _ = world.reconfigure(&config(cap, size, frozen, with_c)),
-        Step::Leave(_) | Step::Finish(_) | Step::Kill(_) => {}
+        Step::Leave(_) | Step::Finish(_) | Step::Kill(_) | Step::Wedge(_) => {}
     }
 }
 
@@ -129,6 +132,7 @@ proptest! {
             }
         }
         prop_assert_eq!(&world.present, &[]);
+        world.free_stuck();
         world.settle();
         let locked: u64 = world.processes.values().map(|process| process.locked).sum();
         prop_assert!(locked <= world.core.pin_cap());
@@ -150,7 +154,9 @@ proptest! {
         steps.into_iter().for_each(|step| take(&mut world, step));
         world.tell(Event::Stop);
         world.pass(30);
-        prop_assert!(world.core.is_finished() && world.processes.is_empty());
+        prop_assert!(world.core.is_finished());
+        world.free_stuck();
+        prop_assert!(world.processes.is_empty());
         prop_assert_eq!(world.core.ledger().workers(), []);
         prop_assert!(world.present.iter().all(|ticket| world.replies.contains_key(ticket)));
     }

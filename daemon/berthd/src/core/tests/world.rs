@@ -232,8 +232,15 @@ impl World {
 
     /// The process stays, and does nothing more until it is killed again.
     pub fn wedge(&mut self, id: WorkerId) {
-        self.processes.get_mut(&id).unwrap().is_stuck = true;
-        self.tell(Event::Worker(id, Report::Stuck("its worker hung".into())));
+        if !std::mem::replace(&mut self.processes.get_mut(&id).unwrap().is_stuck, true) {
+            self.tell(Event::Worker(id, Report::Stuck("its worker hung".into())));
+        }
+    }
+
+    pub fn free_stuck(&mut self) {
+        while let Some((&id, _)) = self.processes.iter().find(|(_, it)| it.is_stuck) {
+            self.kill(id);
+        }
     }
 
     /// Oldest first.
