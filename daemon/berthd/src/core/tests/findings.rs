@@ -40,7 +40,8 @@ impl World {
         let survey = Survey {
             trained_context: 256,
             layers: (0..LAYERS).map(layer).collect(),
-            logits: MIB,
+            // For each of the four requests at once.
+            logits: MIB / 4,
             samples: vec![Sample {
                 context: 256,
                 state: vec![0; LAYERS as usize],
