@@ -115,7 +115,7 @@ fn a_dry_run_or_a_load_that_hangs_is_given_up_and_others_load() {
         wire.set(Flaw::StallsAfter(limit));
         let daemon = daemon_on(&wire.id());
         thread::scope(|scope| {
-            let load = scope.spawn(|| daemon.ctl(&["load", "a"]).refusal());
+            let load = scope.spawn(|| daemon.api().post(CHAT, &chat("a", json!({}))).error(500));
             wait_for("the stall", || (wire.stalls() > 0).then_some(()));
             tiny::answer(&daemon, "b");
             let refusal = load.join().unwrap();

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use berth_api::control::RELOAD;
 use berth_test_models::{Family, Spec};
 use berth_tests::{Daemon, Lent, MIB, Site, descriptors, heap_memory, signal, wait_for};
 use nix::sys::signal::Signal;
@@ -135,7 +136,7 @@ impl Soak {
                 let old = daemon.model("edited").pid;
                 self.edits += 1;
                 daemon.site.write_config(&config(&self.lent, self.edits));
-                daemon.ctl(&["reload"]).success();
+                daemon.control().post(RELOAD, &Value::Null).json(200);
                 let new = daemon.model("edited");
                 let on_host = !new.plan.as_ref().unwrap().host.layers.is_empty();
                 assert!(
