@@ -102,6 +102,7 @@ test: test-clients
 lint: lint-clients
 
 $(VENV)/installed: tests/clients/requirements.txt
+	@scripts/install-tools python
 	python3 -m venv --clear $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@

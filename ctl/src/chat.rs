@@ -134,7 +134,7 @@ impl Conversation<'_> {
     async fn streamed(&self) -> Result<String, Failure> {
         let mut events = self.client.post(ROUTE, &self.request).await?;
         let (mut stdout, mut answer) = (io::stdout(), String::new());
-        let on_terminal = stdout.is_terminal();
+        let (on_terminal, mut is_reasoning) = (stdout.is_terminal(), false);
         let ending = loop {
             let line = events.line().await?;
             let Some(data) = line.strip_prefix(b"data: ") else {
@@ -144,6 +144,14 @@ impl Conversation<'_> {
                 break Err(Failure::Refused(error.to_string()));
             }
             let choice = &parse::<Value>(data)?["choices"][0];
+            // It goes beside the answer, so that a pipe gets the answer alone.
+            let reasoning = choice["delta"]["reasoning_content"].as_str();
+            match reasoning {
+                Some(more) => write!(io::stderr(), "{}", style(plain(more)).for_stderr().dim())?,
+                None if is_reasoning => writeln!(io::stderr(), "\n")?,
+                None => {}
+            }
+            is_reasoning = reasoning.is_some();
             let text = choice["delta"]["content"].as_str().unwrap_or_default();
             answer += text;
             stdout.write_all(

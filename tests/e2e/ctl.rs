@@ -97,6 +97,23 @@ fn chat_prints_the_answer_alone() {
 }
 
 #[test]
+fn chat_prints_reasoning_apart_from_the_answer() {
+    let template = include_str!("../data/chatml-tools.jinja");
+    let always_reasons = template.replace(" and reasoning_effort is defined", "");
+    let daemon = tiny::site(&format!(
+        "{}chat_template = {always_reasons:?}",
+        tiny::table("a")
+    ))
+    .start();
+    let message = tiny::answer(&daemon, "a")["choices"][0]["message"].take();
+    let given = daemon.ctl(&["chat", "a", "--temperature", "0", "--max-tokens", "8", "hi"]);
+    let shown = |text: &str| text.replace(|letter: char| !letter.is_ascii_graphic(), "");
+    let reasoning = shown(message["reasoning_content"].as_str().unwrap());
+    assert!(!reasoning.is_empty() && shown(&given.stderr).contains(&reasoning));
+    assert_eq!(given.success(), "\n");
+}
+
+#[test]
 fn a_plan_loads_nothing_and_may_be_for_a_rig() {
     let daemon = tiny::daemon();
     let here: Plan = daemon.ctl_json(&["plan", "a", "--context", "1024"]);
