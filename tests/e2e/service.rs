@@ -111,6 +111,8 @@ fn a_request_that_comes_during_a_restart_waits_for_the_next_daemon() {
     let mut next = activated(&site.berthd(), copies(&sockets));
     let first = activated(&site.berthd(), copies(&sockets));
     let mut daemon = site.start_with(first);
+    // It is accepted before the stream, and asks only after the signal.
+    let mut late = UnixStream::connect(daemon.api().path).unwrap();
     let stream = keep_busy(&daemon, "a");
     let passed = fs::read_link(format!("/proc/{}/fd/3", daemon.pid())).ok();
 
@@ -118,6 +120,9 @@ fn a_request_that_comes_during_a_restart_waits_for_the_next_daemon() {
     wait_for("berthd to let go of the socket", || {
         (fs::read_link(format!("/proc/{}/fd/3", daemon.pid())).ok() != passed).then_some(())
     });
+    late.write_all(b"GET /health HTTP/1.1\r\nhost: berth\r\nconnection: close\r\n\r\n")
+        .unwrap();
+    Response::read(late).json(200);
     let body = chat("a", json!({})).to_string();
     let waiting = daemon.api().send("POST", CHAT, body.as_bytes());
     drop(stream);

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use crate::config::{Config, Source, Watch};
 use crate::core::{Core, Event};
+use crate::hand_over::HandOver;
 use crate::host::HostLimits;
 use crate::http::{self, App, Connections, Doors};
 use crate::reload::Reloader;
@@ -86,19 +87,22 @@ async fn serve(
         terms: terms.clone(),
     };
     let (close, closing) = watch::channel(());
-    // From the first signal on, new clients of such a socket wait in it for the next daemon.
-    let (hand_over, handing_over) = watch::channel(());
-    let api_closing = if api_outlives_us {
-        handing_over
-    } else {
-        closing.clone()
-    };
     let on = |routes, closing| Connections::new(routes, terms.clone(), closing);
     let socket = tokio::net::UnixListener::from_std;
     let port = tokio::spawn(port.serve(on(http::port_routes(app.clone()), closing.clone())));
     doors.follow(&config).await?;
+    let inference = |closing| on(http::api_routes(app.clone()), closing);
+    let (mut hand_over, api) = if api_outlives_us {
+        let (hand_over, served) = HandOver::serve(inference, socket(api)?);
+        (Some(hand_over), served)
+    } else {
+        (
+            None,
+            tokio::spawn(inference(closing.clone()).serve(socket(api)?)),
+        )
+    };
     let servers = [
-        tokio::spawn(on(http::api_routes(app.clone()), api_closing).serve(socket(api)?)),
+        api,
         tokio::spawn(on(http::control_routes(app), closing).serve(socket(control)?)),
         port,
     ];
@@ -110,8 +114,10 @@ async fn serve(
                 _ = interrupt.recv() => {}
             }
             tracing::info!("stopping");
-            hand_over.send_replace(());
             service::report_stopping(&supervisor).await;
+            if let Some(hand_over) = hand_over.take() {
+                hand_over.leave().await;
+            }
             supervisor.tell(Event::Stop);
         }
     });

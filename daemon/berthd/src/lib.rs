@@ -8,6 +8,7 @@ mod cli;
 mod config;
 mod core;
 mod daemon;
+mod hand_over;
 mod host;
 mod http;
 mod lend;
