@@ -116,10 +116,13 @@ mod tests {
             state,
             ..ModelStatus::default()
         };
-        let mut status = Status::default();
-        status.models = vec![model(&"é".repeat(500), ModelState::Failed); 100];
-        status.models.push(model("a\nMAINPID=1", ModelState::Ready));
-        status.models.push(model("idle", ModelState::Unloaded));
+        let mut models = vec![model(&"é".repeat(500), ModelState::Failed); 100];
+        models.push(model("a\nMAINPID=1", ModelState::Ready));
+        models.push(model("idle", ModelState::Unloaded));
+        let status = Status {
+            models,
+            ..Status::default()
+        };
         let name = "é".repeat(NAME_LENGTH);
         assert_eq!(
             describe(&status),
