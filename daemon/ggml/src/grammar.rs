@@ -2,8 +2,9 @@
 
 use std::ptr::NonNull;
 
+use crate::runtime::failure;
 use crate::sink::{to_json, with_sink};
-use crate::{Error, Format, Result, Token, Vocab, sys};
+use crate::{Format, Result, Token, Vocab, sys};
 
 #[derive(Debug)]
 pub struct Grammar<'m> {
@@ -25,7 +26,7 @@ impl<'m> Grammar<'m> {
         let (raw, cause) = with_sink(|sink, user| unsafe {
             sys::berth_grammar_new(vocab.raw(), format.as_ptr(), sink, user)
         });
-        let raw = NonNull::new(raw).ok_or(Error(cause))?;
+        let raw = NonNull::new(raw).ok_or_else(|| failure(cause))?;
         Ok(Some(Self { raw, vocab }))
     }
 

@@ -2,7 +2,6 @@
 
 mod guide;
 mod parts;
-mod pattern;
 mod schema;
 #[cfg(test)]
 mod stage;

@@ -2,7 +2,7 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 
-use super::schema::MOST_REPEATS;
+use super::bounds::MOST_REPEATS;
 
 /// A pattern all of whose matches match `pattern`, and need no escape in a JSON string.
 pub fn enforceable(pattern: &str) -> Option<String> {

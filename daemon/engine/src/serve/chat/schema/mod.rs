@@ -3,15 +3,18 @@
 //! The engine passes over any keyword that it does not know, and over known ones in the wrong
 //! company. So only what is listed here ever reaches it.
 
+mod bounds;
+mod pattern;
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::pattern;
+use self::bounds::{integer, keep_counts, string};
 use crate::protocol::{Refusal, Tool};
 
-/// The engine unrolls a repeat, and drops or refuses one of twice this many.
-pub const MOST_REPEATS: u32 = 1000;
 /// Through references too. The engine walks a schema by recursion.
 const DEEPEST: usize = 128;
 /// The time to build an object's grammar grows with the cube of this.
@@ -346,141 +349,4 @@ fn any_of(choices: impl Iterator<Item = Lowered>) -> Lowered {
         _ => json!({ "anyOf": choices }),
     };
     Ok((schema, alternatives.into_iter().sum()))
-}
-
-/// A pattern outranks a format, and both outrank a length. Any other format only describes.
-fn string(node: &Node, kept: &mut Node) {
-    let text = |keyword| node.get(keyword).and_then(Value::as_str);
-    if let Some(pattern) = text("pattern").and_then(pattern::enforceable) {
-        kept.insert("pattern".into(), pattern.into());
-    } else if let Some(format @ ("date" | "time" | "date-time" | "uuid")) = text("format") {
-        kept.insert("format".into(), format.into());
-    } else {
-        keep_counts(node, ["minLength", "maxLength"], kept);
-    }
-}
-
-fn integer(node: &Node, kept: &mut Node) {
-    // JavaScript's exact integers, which its schema libraries give as bounds of every integer.
-    const LARGEST: f64 = (1u64 << 53) as f64;
-    let bound = |keyword| {
-        node.get(keyword)?
-            .as_f64()
-            .map(|bound| bound.clamp(-LARGEST, LARGEST))
-    };
-    let least = [
-        bound("minimum").map(f64::ceil),
-        bound("exclusiveMinimum").map(|it| it.floor() + 1.0),
-    ];
-    let most = [
-        bound("maximum").map(f64::floor),
-        bound("exclusiveMaximum").map(|it| it.ceil() - 1.0),
-    ];
-    // The engine reads the inclusive bound alone; the other is listed as enforced.
-    if let Some(least) = least.into_iter().flatten().map(|it| it as i64).max() {
-        kept.extend([
-            ("minimum".into(), json!(least)),
-            ("exclusiveMinimum".into(), json!(least - 1)),
-        ]);
-    }
-    if let Some(most) = most.into_iter().flatten().map(|it| it as i64).min() {
-        kept.extend([
-            ("maximum".into(), json!(most)),
-            ("exclusiveMaximum".into(), json!(most + 1)),
-        ]);
-    }
-}
-
-fn keep_counts(node: &Node, keywords: [&str; 2], kept: &mut Node) {
-    for keyword in keywords {
-        let count = node.get(keyword).and_then(Value::as_u64);
-        let count = count.filter(|&count| count <= MOST_REPEATS.into());
-        kept.extend(count.map(|count| (keyword.into(), json!(count))));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn problem(schema: Value) -> String {
-        enforce(&schema, "it", "t").unwrap_err().to_string()
-    }
-
-    #[test]
-    fn what_a_grammar_would_pass_over_is_named_with_its_place() {
-        let property = |schema: Value| json!({ "type": "object", "properties": { "a": schema } });
-        for (schema, keyword) in [
-            (json!({ "type": "number", "maximum": 1 }), "maximum"),
-            (json!({ "type": "integer", "multipleOf": 5 }), "multipleOf"),
-            (
-                json!({ "type": "array", "uniqueItems": true }),
-                "uniqueItems",
-            ),
-            (json!({ "type": "string", "maxLength": 5000 }), "maxLength"),
-            (
-                json!({ "type": "string", "pattern": "a+", "minLength": 2 }),
-                "minLength",
-            ),
-            (json!({ "pattern": "(?!a)" }), "pattern"),
-            (json!({ "enum": Vec::from_iter(0..2000) }), "enum"),
-            (json!({ "not": { "const": 1 } }), "not"),
-            (
-                json!({ "allOf": [{ "type": "string" }, { "minLength": 1 }] }),
-                "allOf",
-            ),
-            (json!({ "$ref": "#", "required": ["b"] }), "required"),
-            (json!({ "$ref": "other.json" }), "$ref"),
-            (json!({ "type": "text" }), "type"),
-            (json!(false), "false"),
-        ] {
-            let expected = format!("it has `{keyword}` at #/properties/a, ");
-            assert!(
-                problem(property(schema.clone())).starts_with(&expected),
-                "{schema}"
-            );
-            let tool = Tool {
-                name: "f".into(),
-                description: String::new(),
-                parameters: property(schema),
-                strict: false,
-            };
-            assert!(of_tool(&tool, 0).is_ok());
-            assert!(
-                of_tool(
-                    &Tool {
-                        strict: true,
-                        ..tool
-                    },
-                    0
-                )
-                .is_err()
-            );
-        }
-    }
-
-    #[test]
-    fn a_schema_that_would_stall_the_engine_is_refused() {
-        let chain = |length: usize, link: fn(Value) -> Value| {
-            let links = (0..length).map(|at| {
-                (
-                    at.to_string(),
-                    link(json!({ "$ref": format!("#/d/{}", at + 1) })),
-                )
-            });
-            let all: Node = links.chain([(length.to_string(), json!({}))]).collect();
-            json!({ "$ref": "#/d/0", "d": all })
-        };
-        assert!(problem(chain(200, |next| next)).contains("nested more than 128"));
-        assert!(
-            problem(chain(40, |next| json!({ "anyOf": [next, next] })))
-                .contains("1024 alternatives")
-        );
-        let optional: Node = (0..300).map(|name| (name.to_string(), json!({}))).collect();
-        assert!(problem(json!({ "properties": optional })).contains("256 optional"));
-        assert!(
-            problem(json!({ "type": "integer", "minimum": 1.2, "maximum": 1.8 }))
-                .contains("no value")
-        );
-    }
 }
