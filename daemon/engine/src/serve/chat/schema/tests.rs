@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn problem(schema: Value) -> String {
