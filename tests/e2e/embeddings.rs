@@ -4,9 +4,9 @@ use berth_test_models::{Family, Spec, TensorType};
 use berth_tests::{Daemon, Lent, Site};
 use serde_json::{Value, json};
 
+use crate::dialects::EMBEDDINGS;
 use crate::tiny::{self, CHAT};
 
-const EMBEDDINGS: &str = "/v1/embeddings";
 /// Three steps of a prompt.
 const CONTEXT: usize = 1536;
 

@@ -48,7 +48,7 @@ impl Answers {
         Ok(answers)
     }
 
-    /// Safe to cancel.
+    /// Cancelling it loses no answer, but does lose a place in the queue for the next worker.
     pub async fn next(&mut self) -> Answer {
         loop {
             let delivery = match self.attempt().await {

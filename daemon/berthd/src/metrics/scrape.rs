@@ -66,13 +66,13 @@ const OF_DAEMON: [Row<Status, u64>; 7] = [
     ("config_rejected", "Whether the config on disk is not the one in force", |it| it.config_error.is_some().into()),
 ];
 
-const STATES: [(ModelState, &str); 6] = [
-    (ModelState::Unloaded, "unloaded"),
-    (ModelState::Waiting, "waiting"),
-    (ModelState::Loading, "loading"),
-    (ModelState::Ready, "ready"),
-    (ModelState::Draining, "draining"),
-    (ModelState::Failed, "failed"),
+const STATES: [ModelState; 6] = [
+    ModelState::Unloaded,
+    ModelState::Waiting,
+    ModelState::Loading,
+    ModelState::Ready,
+    ModelState::Draining,
+    ModelState::Failed,
 ];
 
 impl Metrics {
@@ -149,10 +149,11 @@ impl Scrape {
             let rows = models().map(|it| ([label(it)], ConstGauge::new(value(it))));
             family(out, name, help, rows)?;
         }
+        let named = STATES.map(|state| (state, state.to_string()));
         let states = models().flat_map(|it| {
-            STATES.map(|(state, word)| {
-                let is_in_it = ConstGauge::new(u64::from(it.state == state));
-                ([label(it), ("state", word)], is_in_it)
+            named.iter().map(move |(state, word)| {
+                let is_in_it = ConstGauge::new(u64::from(it.state == *state));
+                ([label(it), ("state", word.as_str())], is_in_it)
             })
         });
         family(
