@@ -56,4 +56,5 @@ fn main() {
     let backends = env::var("DEP_LLAMA_BACKENDS_DIR").unwrap_or_default();
     println!("cargo::rustc-env=BUILT_BACKENDS={backends}");
     println!("cargo::metadata=engine={}", engine.display());
+    println!("cargo::metadata=source={}", source.display());
 }
