@@ -86,10 +86,11 @@ fn berthd_serves_from_a_vulkan_device_as_planned() {
             0 < model.pinned_by.engine && model.pinned <= model.lease,
             "{model:?}"
         );
-        assert_eq!(
-            vm_lck(model.pid.unwrap()),
-            model.pinned - model.pinned_by.engine
-        );
+        // Experts are locked in the background, and status follows.
+        wait_for("status to give what the kernel does", || {
+            let model = daemon.model(name);
+            (vm_lck(model.pid.unwrap()) == model.pinned - model.pinned_by.engine).then_some(())
+        });
         daemon.ctl(&["unload", name]).success();
     }
 }

@@ -68,7 +68,8 @@ pub struct Executor<'m> {
 }
 
 impl<'m> Executor<'m> {
-    /// Fills the devices and pins what the lease allows. `progress` gets the share done, from 0 to 1.
+    /// Fills the devices. The experts are then pinned in the background, as far as the lease allows.
+    /// `progress` gets the share done, from 0 to 1.
     pub fn start(
         adapters: &Adapters,
         model: &'m Model,
@@ -171,7 +172,6 @@ impl<'m> Executor<'m> {
             on_device: layout.on_device(&weights),
         }
         .aim(&mut pins, &weights);
-        while pins.pin_next() {}
 
         let held = layout.held(&weights, sites.len(), |index| banks[index].1.bytes());
         layout

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -17,9 +17,13 @@ use crate::weights::Weights;
 use crate::{Result, bank};
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
-/// Between two granules, so that others get the lock.
+/// How long granules are pinned at a stretch.
+const PIN_BURST: Duration = Duration::from_millis(1);
+/// Between two bursts, so that others get the lock.
 const PIN_PAUSE: Duration = Duration::from_micros(100);
-/// How long a larger lease may go unnoticed.
+/// The same while steps run. Their threads have a core each, and all wait for one that loses it.
+const BUSY_PIN_PAUSE: Duration = Duration::from_millis(20);
+/// How long a larger lease, or a change of heat, may go unnoticed.
 const IDLE_PAUSE: Duration = Duration::from_millis(200);
 
 /// The executor's settings and pins, for use from any thread.
@@ -29,34 +33,51 @@ pub struct Handle(Arc<Shared>);
 struct Shared {
     /// Gone once the executor has stopped, since the model's memory goes next.
     pins: Mutex<Option<Pins>>,
+    /// As of the last change. Reading it never waits for a disk or a device, as the pins may.
+    pinned: Mutex<Pinned>,
+    demand: (u64, u64),
     frozen: AtomicBool,
+    busy: AtomicBool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Handle {
     pub(crate) fn new(pins: Pins, frozen: bool) -> Self {
         Self(Arc::new(Shared {
+            pinned: Mutex::new(pins.pinned()),
+            demand: (pins.floor(), pins.want()),
             pins: Mutex::new(Some(pins)),
             frozen: frozen.into(),
+            busy: false.into(),
         }))
     }
 
-    fn try_with_pins<T>(&self, work: impl FnOnce(&mut Pins) -> T) -> Option<T> {
-        self.0
-            .pins
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_mut()
-            .map(work)
+    /// For work that locks and unlocks nothing.
+    pub(crate) fn with_pins<T>(&self, work: impl FnOnce(&mut Pins) -> T) -> T {
+        work(
+            lock(&self.0.pins)
+                .as_mut()
+                .expect("the executor is running"),
+        )
     }
 
-    pub(crate) fn with_pins<T>(&self, work: impl FnOnce(&mut Pins) -> T) -> T {
-        self.try_with_pins(work).expect("the executor is running")
+    /// `None` once the executor has stopped.
+    fn change_pins<T>(&self, change: impl FnOnce(&mut Pins) -> T) -> Option<T> {
+        lock(&self.0.pins).as_mut().map(|pins| {
+            let outcome = change(pins);
+            let pinned = pins.pinned();
+            *lock(&self.0.pinned) = pinned;
+            outcome
+        })
     }
 
     /// Keeps within the lease from the moment this returns, and grows into it in the background.
     pub fn set_lease(&self, lease: Lease) -> Result<()> {
         Ok(self
-            .try_with_pins(|pins| pins.set_lease(lease))
+            .change_pins(|pins| pins.set_lease(lease))
             .unwrap_or(Ok(()))?)
     }
 
@@ -68,14 +89,18 @@ impl Handle {
         self.0.frozen.load(Ordering::Relaxed)
     }
 
+    /// While there are steps to run, pinning goes on only slowly.
+    pub fn set_busy(&self, busy: bool) {
+        self.0.busy.store(busy, Ordering::Relaxed);
+    }
+
     pub fn pinned(&self) -> Pinned {
-        self.try_with_pins(|pins| pins.pinned()).unwrap_or_default()
+        lock(&self.0.pinned).clone()
     }
 
     /// The least lease that will do, and the one that pins everything.
     pub fn pin_demand(&self) -> (u64, u64) {
-        self.try_with_pins(|pins| (pins.floor(), pins.want()))
-            .unwrap_or_default()
+        self.0.demand
     }
 }
 
@@ -156,12 +181,8 @@ impl Drop for Mover {
     fn drop(&mut self) {
         self.tasks = None;
         let _ = self.thread.take().map(JoinHandle::join);
-        *self
-            .handle
-            .0
-            .pins
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.handle.0.pins) = None;
+        *lock(&self.handle.0.pinned) = Pinned::default();
     }
 }
 
@@ -176,13 +197,17 @@ struct Chores {
 
 impl Chores {
     fn run(mut self, tasks: &Receiver<Task>, uploaded: &Sender<(Move, bool)>) {
+        let mut pin_at = Instant::now();
         loop {
-            let pinning = self.handle.with_pins(Pins::pin_next);
-            match tasks.recv_timeout(if pinning { PIN_PAUSE } else { IDLE_PAUSE }) {
+            if Instant::now() >= pin_at {
+                let pause = self.pin();
+                pin_at = Instant::now() + pause;
+            }
+            match tasks.recv_timeout(pin_at.saturating_duration_since(Instant::now())) {
                 Ok(Task::Upload(upload)) => drop(uploaded.send((upload, self.upload(upload)))),
                 Ok(Task::Follow(snapshot)) => {
                     self.handle
-                        .with_pins(|pins| snapshot.aim(pins, &self.weights));
+                        .change_pins(|pins| snapshot.aim(pins, &self.weights));
                     self.unsaved = Some(snapshot.heat);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -191,6 +216,24 @@ impl Chores {
             if self.saved_at.elapsed() >= SAVE_EVERY {
                 self.save();
             }
+        }
+    }
+
+    /// Pins for one burst, and gives the time until the next.
+    fn pin(&self) -> Duration {
+        let more = self.handle.change_pins(|pins| {
+            let end = Instant::now() + PIN_BURST;
+            while pins.pin_next() {
+                if Instant::now() >= end {
+                    return true;
+                }
+            }
+            false
+        });
+        match (more, self.handle.0.busy.load(Ordering::Relaxed)) {
+            (Some(true), false) => PIN_PAUSE,
+            (Some(true), true) => BUSY_PIN_PAUSE,
+            _ => IDLE_PAUSE,
         }
     }
 
@@ -216,5 +259,31 @@ impl Chores {
         {
             tracing::warn!("cannot save expert heat: {error}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_pin::{Backing, PinSetup};
+
+    use super::*;
+
+    #[test]
+    fn the_figures_can_be_read_while_the_pins_are_at_work() {
+        let setup = PinSetup {
+            experts: Vec::new(),
+            backing: Backing::Anonymous,
+            engine: 1 << 20,
+            uploads: None,
+            cuda: None,
+        };
+        // SAFETY: there are no experts.
+        let handle = Handle::new(unsafe { Pins::new(setup) }, false);
+        let (reader, (send, figures)) = (handle.clone(), mpsc::channel());
+        let read = handle.with_pins(|_| {
+            std::thread::spawn(move || send.send((reader.pinned().engine, reader.pin_demand().0)));
+            figures.recv_timeout(Duration::from_secs(60))
+        });
+        assert_eq!(read, Ok((1 << 20, 1 << 20)));
     }
 }

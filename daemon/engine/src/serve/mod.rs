@@ -178,7 +178,9 @@ fn run<'m>(
     reporter: &Reporter,
     outbox: &Outbox,
 ) -> Result<(), Error> {
+    let handle = executor.handle();
     loop {
+        handle.set_busy(!batcher.is_idle());
         let order = if batcher.is_idle() {
             executor.follow();
             pulse::ENGINE
@@ -196,7 +198,7 @@ fn run<'m>(
             Err(TryRecvError::Disconnected) => return Ok(()),
             Err(TryRecvError::Empty) => {
                 // A cached prefix changes the shapes of a prompt's steps, and so how sums are rounded.
-                let reuse_prefixes = !executor.handle().is_frozen();
+                let reuse_prefixes = !handle.is_frozen();
                 let begins = |id| outbox.send(&Event::Began { id });
                 let step = batcher.step(reuse_prefixes, begins).map_err(|error| {
                     executor

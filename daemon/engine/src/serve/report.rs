@@ -88,11 +88,12 @@ impl Reporter {
     }
 
     fn tune(&self, tuning: Tuning) {
-        let mut sent = lock(&self.sent);
         self.executor.set_frozen(tuning.frozen);
         if let Err(error) = self.executor.set_lease(tuning.pins()) {
             fail(&self.outbox, &error.into());
         }
+        // Only now, since the end of every answer waits for this lock.
+        let mut sent = lock(&self.sent);
         *sent = self.stats();
         self.outbox.send(&Event::Tuned {
             lease: tuning.lease,
