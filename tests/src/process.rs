@@ -77,7 +77,8 @@ impl Drop for Running {
     }
 }
 
-/// Polls until `look` finds what it looks for.
+/// Polls until `look` finds what it looks for. The pauses are short beside the whole wait, so that a
+/// benchmark can time it.
 #[track_caller]
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
     wait_within(PATIENCE, what, look)
@@ -91,7 +92,8 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut look: impl FnMut() -> Opt
             return found;
         }
         assert!(start.elapsed() < limit, "waited {limit:?} for {what}");
-        thread::sleep(Duration::from_millis(20));
+        let (shortest, longest) = (Duration::from_millis(1), Duration::from_millis(20));
+        thread::sleep((start.elapsed() / 50).clamp(shortest, longest));
     }
 }
 
