@@ -100,6 +100,27 @@ fn a_broken_or_hopeless_model_evicts_nothing() {
 }
 
 #[test]
+fn a_model_with_an_unknown_tokenizer_evicts_nothing() {
+    let daemon = with_room_for(1, &(table("a") + &table("odd").replace("tiny", "odd")));
+    let mut bytes = fs::read(daemon.site.path("tiny.gguf")).unwrap();
+    let key = b"tokenizer.ggml.model";
+    let at = bytes.windows(key.len()).position(|it| it == key).unwrap();
+    // After the key come the value's type and its length.
+    bytes[at + key.len() + 12] = b'?';
+    fs::write(daemon.site.path("odd.gguf"), bytes).unwrap();
+    let refuses = |command| {
+        let refusal = daemon.ctl(&[command, "odd"]).refusal();
+        assert!(refusal.contains("unknown tokenizer"), "{refusal}");
+    };
+    refuses("plan");
+    refuses("load");
+    let healthy = daemon.load("a").pid;
+    refuses("load");
+    assert_eq!(daemon.model("a").pid, healthy);
+    assert!(!daemon.log().contains("dummy tokens"));
+}
+
+#[test]
 fn a_model_that_is_kept_busy_drains_for_another() {
     let daemon = with_room_for(
         1,

@@ -2,11 +2,13 @@
 
 pub mod control;
 pub mod folders;
+mod kernels;
 mod pin;
 mod plan;
 mod pull;
 mod status;
 
+pub use kernels::{Fallback, KernelUse, Repack, WeightPart};
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan, ranges_text, size_text};
 pub use pull::{HubEnv, PullProgress, PullRequest, StoredModel};

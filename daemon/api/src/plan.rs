@@ -1,6 +1,8 @@
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use crate::KernelUse;
+
 /// Where a model's bytes go, and why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -13,6 +15,9 @@ pub struct Plan {
     /// The most host memory that the model will lock. Other models may leave it less.
     #[serde(default)]
     pub pin: u64,
+    /// Whose kernels run the weights on the host.
+    #[serde(default)]
+    pub kernels: Vec<KernelUse>,
 }
 
 /// One device's, or the host's, part of a plan.
@@ -39,6 +44,9 @@ pub struct Place {
     /// Read from disk as needed, outside `total`. Only the host has any.
     #[serde(default)]
     pub mapped: u64,
+    /// The part of `total` that ggml has copied into another layout. Only the host has any.
+    #[serde(default)]
+    pub repacked: u64,
 }
 
 impl Place {

@@ -87,9 +87,13 @@ async fn confirm(
     )))
 }
 
+/// Fails for any file that a load would fail on.
 pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, Denial> {
     match jobs::survey(name, &Subject::of(setup), None, hang).await {
-        Finding::Surveyed(surveyed) => Ok(surveyed),
+        Finding::Surveyed(surveyed) => {
+            let checked = jobs::check_tokenizer(name, surveyed.first_shard.clone(), hang).await;
+            checked.map(|()| surveyed).map_err(Denial::Failed)
+        }
         Finding::Failed { cause, .. } => Err(Denial::Failed(cause)),
         Finding::Unchanged => unreachable!("no stamp was given"),
     }

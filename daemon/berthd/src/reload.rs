@@ -211,8 +211,7 @@ impl Reloader {
                 .map_err(|obstacle| obstacle.to_string())
         };
         let starts_alike = |now: &Setup| {
-            Subject::of(now) == Subject::of(&next.setup)
-                && (now.threads, now.kernels) == (next.setup.threads, next.setup.kernels)
+            Subject::of(now) == Subject::of(&next.setup) && now.threads == next.setup.threads
         };
         let stays = |running: &&Running| {
             if !starts_alike(&running.setup)

@@ -207,6 +207,14 @@ impl Driver {
                     finding,
                 }
             }),
+            Action::CheckTokenizer { model, path, stamp } => self.in_background(async move {
+                let outcome = jobs::check_tokenizer(&model, path, hang).await;
+                Event::TokenizerChecked {
+                    model,
+                    stamp,
+                    outcome,
+                }
+            }),
             Action::Probe { remotes } => {
                 self.in_background(async { Event::Probed(jobs::probe(remotes).await) })
             }

@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use berth_engine::protocol::HostKernels;
 use berth_engine::survey::survey;
 use berth_plan::{
     ContextWish, Device, DeviceAddress, DeviceKind, Host, Machine, Margins, Policy, Request,
@@ -26,7 +27,7 @@ fn main() {
                 context,
                 ..Wishes::default()
             };
-            let take = || survey(&path, &wishes).expect("a survey");
+            let take = || survey(&path, &wishes, HostKernels::Berth).expect("a survey");
             let (surveyed, surveying) = (take(), median(3, take));
             let once = planning(&surveyed, wishes, 1);
             let scaled = planning(&deeper(&surveyed), wishes, SCALE as u64);

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use berth_ggml::Model;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
@@ -31,7 +32,9 @@ pub fn run_child() -> ExitCode {
     let (job, pulses) = (inbox.receive(), outbox.clone());
     let progress = Reply::<()>::Progress(());
     match &job {
-        Job::Survey { .. } => pulse::start(None, move || pulses.send(&progress)),
+        Job::Survey { .. } | Job::CheckTokenizer { .. } => {
+            pulse::start(None, move || pulses.send(&progress))
+        }
         Job::Check { placement, .. } => {
             pulse::start(Some(placement), move || pulses.send(&progress))
         }
@@ -43,7 +46,12 @@ pub fn run_child() -> ExitCode {
     }
     match job {
         Job::Probe { remote } => answer(inbox, &outbox, || probe::probe(remote.as_deref())),
-        Job::Survey { path, wishes } => answer(inbox, &outbox, || survey::survey(&path, &wishes)),
+        Job::Survey {
+            path,
+            wishes,
+            kernels,
+        } => answer(inbox, &outbox, || survey::survey(&path, &wishes, kernels)),
+        Job::CheckTokenizer { path } => answer(inbox, &outbox, || Model::check_tokenizer(&path)),
         Job::Check { path, placement } => answer(inbox, &outbox, || load::check(&path, &placement)),
         Job::Pull { state_dir, request } => answer(inbox, &outbox, || {
             pull::pull(&state_dir, &request, |progress| {

@@ -31,8 +31,15 @@ pub enum Job {
     /// in a child of its own, with a time limit, and never one that a worker holds.
     Probe { remote: Option<String> },
     /// A dry run on stand-in devices, which touches no real one. `path` is any shard. Replies with
-    /// a [`berth_plan::Survey`], and fails with the file's name and the cause for a bad file.
-    Survey { path: PathBuf, wishes: Wishes },
+    /// a [`berth_plan::Survey`], and fails with the file's name and the cause for a bad file. Like
+    /// every dry run, it builds no tokenizer.
+    Survey {
+        path: PathBuf,
+        wishes: Wishes,
+        kernels: HostKernels,
+    },
+    /// Builds the tokenizer of a first shard, and replies with `()` if that works.
+    CheckTokenizer { path: PathBuf },
     /// A dry run of a placement on the real devices. Replies with a [`Usage`].
     Check { path: PathBuf, placement: Placement },
     /// Sends [`berth_api::PullProgress`], and replies with a [`berth_api::StoredModel`]. The child

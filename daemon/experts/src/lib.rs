@@ -8,6 +8,7 @@
 mod adapter;
 mod bank;
 mod cache;
+mod coverage;
 mod dense;
 mod dispatch;
 mod executor;
@@ -25,7 +26,7 @@ mod stream;
 mod tensor;
 mod weights;
 
-pub use adapter::Adapters;
+pub use adapter::{Adapters, mapped_type};
 pub use cache::{Cache, Move, Pool};
 pub use executor::{Counts, Executor, Options};
 pub use heat::Heat;

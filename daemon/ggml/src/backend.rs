@@ -26,6 +26,12 @@ impl BufferType {
         unsafe { owned(sys::ggml_backend_buft_name(self.0)) }
     }
 
+    /// Host memory in which tensors keep the file's layout, unlike that for repacked ones.
+    pub fn is_plain_host_memory(self) -> bool {
+        // SAFETY: the type is live.
+        unsafe { sys::ggml_backend_buft_is_host(self.0) }
+    }
+
     pub fn alignment(self) -> usize {
         // SAFETY: the type is live.
         unsafe { sys::ggml_backend_buft_get_alignment(self.0) }

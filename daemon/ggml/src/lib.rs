@@ -26,7 +26,7 @@ pub use backend::{Backend, Buffer, BufferType};
 pub use context::{Batch, CacheType, Context, ContextOptions, MemoryUse};
 pub use device::{Device, DeviceKind};
 pub use grammar::Grammar;
-pub use model::{Embedder, LoadMode, Model, ModelOptions, Weight};
+pub use model::{BlankVocabulary, Embedder, LoadMode, Model, ModelOptions, Weight};
 pub use parser::{Parsed, ParsedCall, Parser};
 pub use progress::{note_progress, progress};
 pub use quantize::{Quant, quantize};

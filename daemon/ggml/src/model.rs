@@ -1,6 +1,6 @@
 //! A model's weights, loaded onto devices or only laid out.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::path::Path;
 use std::ptr::{NonNull, null_mut};
@@ -29,6 +29,37 @@ pub struct ModelOptions {
     pub mode: LoadMode,
     /// Lets the CPU back end copy host weights into a layout that it reads faster.
     pub repack: bool,
+    /// Builds no tokenizer, which is most of a dry run's time. Such a model takes no text.
+    pub blank_vocabulary: Option<BlankVocabulary>,
+}
+
+/// What the engine needs to know of a vocabulary to lay a model out.
+#[derive(Clone, Debug)]
+pub struct BlankVocabulary {
+    pub architecture: String,
+    pub tokens: u32,
+}
+
+impl BlankVocabulary {
+    fn overrides(&self) -> [sys::llama_model_kv_override; 2] {
+        let [mut kind, mut size] = [sys::llama_model_kv_override::default(); 2];
+        kind.key = c_array("tokenizer.ggml.model");
+        kind.tag = sys::LLAMA_KV_OVERRIDE_TYPE_STR;
+        kind.__bindgen_anon_1.val_str = c_array("none");
+        size.key = c_array(&format!("{}.vocab_size", self.architecture));
+        size.tag = sys::LLAMA_KV_OVERRIDE_TYPE_INT;
+        size.__bindgen_anon_1.val_i64 = self.tokens.into();
+        [kind, size]
+    }
+}
+
+/// Cuts a text that is too long.
+fn c_array<const N: usize>(text: &str) -> [c_char; N] {
+    let mut array = [0; N];
+    for (to, byte) in array[..N - 1].iter_mut().zip(text.bytes()) {
+        *to = byte as c_char;
+    }
+    array
 }
 
 /// How a model turns an input into one embedding.
@@ -64,7 +95,6 @@ impl Model {
         }
 
         init();
-        let file = c_path(path)?;
         let mut devices: Vec<_> = options
             .devices
             .iter()
@@ -101,7 +131,13 @@ impl Model {
             .chain([Default::default()])
             .collect();
 
+        let header_overrides: Vec<_> = (options.blank_vocabulary.iter())
+            .flat_map(BlankVocabulary::overrides)
+            .chain([Default::default()])
+            .collect();
+
         let parameters = sys::llama_model_params {
+            kv_overrides: header_overrides.as_ptr(),
             devices: devices.as_mut_ptr(),
             tensor_buft_overrides: overrides.as_ptr(),
             n_gpu_layers: options
@@ -126,6 +162,29 @@ impl Model {
             ..unsafe { sys::llama_model_default_params() }
         };
         // SAFETY: every pointer in `parameters` outlives the call, and the lists end as it expects.
+        unsafe { Self::from_file(path, parameters) }
+    }
+
+    /// Builds the file's tokenizer alone, and fails where a load would fail on it.
+    pub fn check_tokenizer(path: &Path) -> Result<()> {
+        init();
+        let mut no_devices = [null_mut()];
+        // SAFETY: the list of devices outlives the call, and ends as it expects.
+        unsafe {
+            let parameters = sys::llama_model_params {
+                devices: no_devices.as_mut_ptr(),
+                vocab_only: true,
+                ..sys::llama_model_default_params()
+            };
+            Self::from_file(path, parameters).map(drop)
+        }
+    }
+
+    /// # Safety
+    /// The pointers in `parameters` are valid as llama.h describes them.
+    unsafe fn from_file(path: &Path, parameters: sys::llama_model_params) -> Result<Self> {
+        let file = c_path(path)?;
+        // SAFETY: a C string, and the caller's promise.
         let raw = unsafe { sys::llama_model_load_from_file(file.as_ptr(), parameters) };
         let model = NonNull::new(raw)
             .ok_or_else(|| failure(format_args!("cannot load {}", path.display())))?;

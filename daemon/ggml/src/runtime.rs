@@ -88,6 +88,8 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
                 errors.push(without_function_name(text).to_owned());
             }
         }
+        // That is the blank vocabulary which a dry run asks for.
+        sys::GGML_LOG_LEVEL_WARN if text.ends_with("dummy tokens") => {}
         sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "engine", "{text}"),
         _ => tracing::trace!(target: "engine", "{text}"),
     }

@@ -1,8 +1,9 @@
 //! A plan in the making: what lies where so far, and how much room is left.
 
-use berth_api::{Place, Plan};
+use berth_api::{KernelUse, Place, Plan};
 
 use crate::cut::Run;
+use crate::kernels::Assignment;
 use crate::planned::HostFacts;
 use crate::pools::Pools;
 use crate::sizes::Sizes;
@@ -92,6 +93,7 @@ impl Load {
             cold: self.cold,
             total: self.total(),
             mapped: 0,
+            repacked: 0,
         }
     }
 
@@ -118,6 +120,9 @@ pub struct Layout<'a> {
     pub loads: Vec<Load>,
     /// Why devices of the expert pools got no experts.
     pub passed_over: Vec<String>,
+    /// Of the host's experts, those of the layers that ggml repacks.
+    pub repacked_experts: u64,
+    pub kernels: Vec<KernelUse>,
 }
 
 impl<'a> Layout<'a> {
@@ -143,6 +148,8 @@ impl<'a> Layout<'a> {
             host,
             loads: vec![Load::default(); task.devices().len()],
             passed_over: Vec::new(),
+            repacked_experts: 0,
+            kernels: Vec::new(),
         }
     }
 
@@ -194,7 +201,25 @@ impl<'a> Layout<'a> {
         self.loads.iter().map(bytes).sum()
     }
 
-    /// The executor's experts that no cold device holds. Some of them may be hot at any time.
+    /// Whether the host may have to compute any of this layer's experts.
+    pub fn host_runs_experts(&self, layer: usize) -> bool {
+        let experts = self.task.sizes.survey.layers[layer].experts;
+        let on_devices = self.cold_runs(layer).map(|run| run.experts.len());
+        self.experts_on_host() > 0
+            && on_devices.sum::<usize>() < experts.map_or(0, |it| it.count as usize)
+    }
+
+    /// Whether the executor may give a device some of this layer's experts.
+    pub fn shares_experts(&self, layer: usize) -> bool {
+        self.sum(|load| load.cache + load.stream) > 0 || self.cold_runs(layer).next().is_some()
+    }
+
+    fn cold_runs(&self, layer: usize) -> impl Iterator<Item = &ExpertRun> {
+        let runs = self.loads.iter().flat_map(|load| &load.cold_runs);
+        runs.filter(move |run| run.layer as usize == layer)
+    }
+
+    /// The experts that no device holds whole or cold. Some of them may be hot at any time.
     fn experts_from_host(&self) -> u64 {
         self.task.sizes.all_experts() - self.sum(|load| load.whole + load.cold)
     }
@@ -215,7 +240,8 @@ impl<'a> Layout<'a> {
         let uploads = u64::from(self.sum(|load| load.cache + load.stream) > 0);
         PinDemand {
             floor: engine + uploads * MIN_STAGING,
-            want: engine + uploads * FULL_STAGING + self.experts_from_host(),
+            want: engine + uploads * FULL_STAGING + self.experts_from_host()
+                - self.repacked_experts,
         }
     }
 
@@ -226,8 +252,19 @@ impl<'a> Layout<'a> {
         (self.pin_demand().want).min(allowed.min(request.machine.host.pin_cap))
     }
 
-    pub fn finish(&self, reasons: Vec<String>) -> Planned {
+    /// `explain` gives the reasons for the finished layout.
+    pub fn finish(mut self, explain: impl FnOnce(&Self) -> Vec<String>) -> Planned {
         let Task { request, sizes, .. } = self.task;
+        let devices: Vec<_> = (self.used())
+            .map(|(device, load)| load.placement(device))
+            .collect();
+        let kernels = Assignment::new(&self, &devices);
+        self.host.weights += kernels.added_bytes;
+        self.repacked_experts = (kernels.repacked_expert_layers())
+            .map(|layer| sizes.survey.layers[layer].expert_bytes())
+            .sum();
+        self.kernels = kernels.summary();
+
         let (host, output) = (request.machine.host, sizes.output());
         let mut planned = Planned {
             plan: Plan {
@@ -236,24 +273,28 @@ impl<'a> Layout<'a> {
                 devices: (self.used())
                     .map(|(device, load)| load.place(&device.name, device.budget, output))
                     .collect(),
-                host: self.host.place(HOST, host.budget, output),
+                host: Place {
+                    repacked: kernels.repacked_bytes(),
+                    ..self.host.place(HOST, host.budget, output)
+                },
                 pin: self.pin_limit(),
+                kernels: self.kernels.clone(),
             },
             placement: Placement {
                 shape: sizes.shape,
                 host_layers: self.host.layers.len() as u32,
-                devices: (self.used())
-                    .map(|(device, load)| load.placement(device))
-                    .collect(),
+                devices,
                 host_scratch: self.host.scratch,
                 pin: self.pin_demand(),
+                repacking: kernels.repacking(),
             },
-            reasons,
+            reasons: explain(&self),
             host: HostFacts {
                 pool: host.budget,
                 unified: self.used().map(|(device, _)| device.unified).collect(),
                 lazy: sizes.survey.lazy,
                 mmap: request.wishes.mmap,
+                repacked_experts: self.repacked_experts,
             },
         };
         planned.settle_host();

@@ -1,9 +1,9 @@
 //! The reasons for a plan, as sentences.
 
-use berth_api::{ranges_text, size_text};
+use berth_api::size_text;
 
 use crate::layout::{Layout, Load};
-use crate::{ContextWish, DeviceKind, Strategy};
+use crate::{ContextWish, DeviceKind, Strategy, kernel_notes};
 
 pub fn explain(layout: &Layout) -> Vec<String> {
     let dense = [
@@ -25,6 +25,7 @@ pub fn explain(layout: &Layout) -> Vec<String> {
     (dense.into_iter().flatten())
         .chain(layout.passed_over.iter().cloned())
         .chain(host.into_iter().flatten())
+        .chain(kernel_notes::explain(&layout.kernels))
         .collect()
 }
 
@@ -113,15 +114,9 @@ fn spread(layout: &Layout) -> Option<String> {
     layers.sort_unstable();
     layers.dedup();
     let with_output = layers.pop_if(|last| *last as usize == output).is_some();
-    let plural = if layers.len() > 1 { "s" } else { "" };
-    let parts = [
-        (!layers.is_empty()).then(|| format!("layer{plural} {}", ranges_text(&layers))),
-        with_output.then(|| "the output".to_owned()),
-    ];
-    let parts: Vec<String> = parts.into_iter().flatten().collect();
     Some(format!(
         "The layers do not fit whole, so the tensors of {} are spread, onto {}.",
-        parts.join(" and "),
+        kernel_notes::layers_text(&layers, with_output),
         devices_with(layout, |load| !load.tensors.is_empty())?,
     ))
 }
@@ -177,6 +172,7 @@ fn host_experts(layout: &Layout) -> Option<String> {
         return None;
     }
     let mut note = String::from(match layout.task.request.wishes.mmap {
+        _ if layout.repacked_experts > 0 => "The host computes the experts that no device holds",
         true => "The host computes the experts that no device holds, straight from the file",
         false => "With `mmap = false` the host keeps a copy of every expert, hot ones too",
     });

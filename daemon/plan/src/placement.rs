@@ -64,10 +64,21 @@ pub struct Placement {
     /// Bytes for the executor's activations on the host, counted in its `compute`.
     pub host_scratch: u64,
     pub pin: PinDemand,
+    /// `None` where every weight on the host stays in the file's layout.
+    pub repacking: Option<Repacking>,
 }
 
-/// Routed experts of a layer that no device lists in `expert_layers` belong to the executor, which
-/// looks for each in the hot caches, then on the cold devices, then on the host.
+/// ggml repacks each matrix on the host that it can, except the executor's and those spared.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repacking {
+    /// Layers whose experts are plain engine tensors on the host.
+    pub expert_layers: Vec<u32>,
+    /// Dense matrices, by full name.
+    pub spared: Vec<String>,
+}
+
+/// Routed experts of a layer that is in no `expert_layers` belong to the executor, which looks for
+/// each in the hot caches, then on the cold devices, then on the host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DevicePlacement {
     pub name: String,
@@ -88,6 +99,20 @@ pub struct DevicePlacement {
     /// Bytes through which a prefill streams the host's experts, counted in `compute`.
     /// At most one device has any.
     pub stream: u64,
+}
+
+impl DevicePlacement {
+    /// Whether the engine's scheduler knows it. A device that serves only the executor is none of
+    /// the scheduler's business.
+    pub fn is_scheduled(&self) -> bool {
+        self.dense_layers > 0 || !self.expert_layers.is_empty() || !self.tensors.is_empty()
+    }
+
+    /// Whether it takes over the host's dense products in a prefill, as a local GPU does. It takes
+    /// them only from ggml's CPU back end, and only in the file's layout.
+    pub fn takes_host_products(&self) -> bool {
+        self.is_scheduled() && !matches!(self.address, DeviceAddress::Remote(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,13 +140,13 @@ pub struct Usage {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlaceUsage {
-    /// The engine's tensors, those of `expert_layers` and lazily read tables included, and
-    /// never the executor's.
+    /// The engine's tensors, those of a device's `expert_layers` and lazily read tables included,
+    /// and never the executor's.
     pub weights: u64,
     pub state: u64,
     /// The engine's compute buffer, `scratch` and `stream`.
     pub compute: u64,
     pub hot_cache: u64,
-    /// The executor's cold experts. For the host: all that no device holds.
+    /// The executor's cold experts. For the host: all experts that no device holds.
     pub cold: u64,
 }

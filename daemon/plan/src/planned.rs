@@ -29,6 +29,7 @@ pub(crate) struct HostFacts {
     pub unified: Vec<bool>,
     pub lazy: u64,
     pub mmap: bool,
+    pub repacked_experts: u64,
 }
 
 /// What a model holds in the ledger.
@@ -98,7 +99,9 @@ impl Planned {
         let host = &mut self.plan.host;
         let fixed = host.weights + host.state + host.compute;
         let past = host.cold.saturating_sub(budget.saturating_sub(fixed));
-        let on_disk = if self.host.mmap { past } else { 0 };
+        // A repacked copy has no file behind it.
+        let in_file = host.cold.saturating_sub(self.host.repacked_experts);
+        let on_disk = if self.host.mmap { past.min(in_file) } else { 0 };
         host.budget = budget;
         host.cold -= on_disk;
         host.mapped = self.host.lazy + on_disk;

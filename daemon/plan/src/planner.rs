@@ -49,7 +49,7 @@ pub fn plan(request: &Request, margins: &Margins) -> Result<Planned, Refusal> {
         ))
     })?;
     match arrange(&task) {
-        Ok(layout) => Ok(layout.finish(notes::explain(&layout))),
+        Ok(layout) => Ok(layout.finish(notes::explain)),
         Err(lack) => Err(planner.refuse(lack, context)),
     }
 }
@@ -78,7 +78,7 @@ impl<'a> Planner<'a> {
 
     fn attempt(&self, context: u32) -> Option<Planned> {
         let task = self.task(context)?;
-        Some(arrange(&task).ok()?.finish(Vec::new()))
+        Some(arrange(&task).ok()?.finish(|_| Vec::new()))
     }
 
     /// The largest context up to `limit` whose plan is `good`.

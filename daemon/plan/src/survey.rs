@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::KvType;
 
-/// Holds for one set of files and one [`crate::Wishes`], on any machine.
+/// Holds for one set of files and one [`crate::Wishes`], with any devices. What it says of kernels
+/// holds for one `kernels` setting, on the processor where it was made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
     /// The context that the model was trained on.
@@ -27,6 +28,19 @@ pub struct Survey {
     pub experts_used: u32,
     /// For each KV type that the model can use, at least one. Ordered by context.
     pub samples: Vec<Sample>,
+    pub kernels: OwnKernels,
+}
+
+/// Whether berth's own kernels can run on the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OwnKernels {
+    /// With the instruction set of this name.
+    For(String),
+    /// berth has none for this processor.
+    #[default]
+    Unavailable,
+    /// The config asks for ggml's.
+    Declined,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,6 +48,24 @@ pub struct Layer {
     /// All but the routed experts.
     pub weights: Vec<Weight>,
     pub experts: Option<Experts>,
+    /// The tensors of `weights` and `experts` that activations are multiplied by.
+    pub matrices: Vec<Matrix>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Matrix {
+    pub name: String,
+    /// The name of its type, such as `Q4_K`.
+    pub kind: String,
+    pub bytes: u64,
+    /// It holds routed experts.
+    pub routed: bool,
+    /// It is the output and an input table at once.
+    pub tied: bool,
+    /// berth has a kernel for its type, on this processor.
+    pub covered: bool,
+    /// ggml would repack it on the host. Left false where berth's kernels cover the whole model.
+    pub repackable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

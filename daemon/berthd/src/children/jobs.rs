@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::process::{Child, STUCK_AFTER};
 use super::silence::Silence;
-use crate::core::{FileStamp, Finding, Probe, Subject, Surveyed};
+use crate::core::{FileStamp, Finding, Probe, Subject, Surveyed, TokenizerCheck};
 
 /// A lent device that has another client never answers.
 const REMOTE_PROBE_LIMIT: Duration = Duration::from_secs(5);
@@ -78,6 +78,7 @@ pub async fn survey(
     let job = Job::Survey {
         path: first_shard.clone(),
         wishes: subject.wishes,
+        kernels: subject.kernels,
     };
     let what = format!("the survey of {}", first_shard.display());
     match run(job, Some(model), &what, hang, drop::<()>).await {
@@ -85,12 +86,25 @@ pub async fn survey(
             first_shard,
             stamp,
             survey: Arc::new(survey),
+            tokenizer: TokenizerCheck::Due,
         }),
         Err(cause) => Finding::Failed {
             cause,
             stamp: Some(stamp),
         },
     }
+}
+
+pub async fn check_tokenizer(model: &str, path: PathBuf, hang: Duration) -> Result<(), String> {
+    let what = format!("the check of the tokenizer in {}", path.display());
+    run(
+        Job::CheckTokenizer { path },
+        Some(model),
+        &what,
+        hang,
+        drop::<()>,
+    )
+    .await
 }
 
 /// Reads the headers of a model's files, away from the runtime's threads.

@@ -14,7 +14,7 @@ use super::failures::Setback;
 use super::leases::Claim;
 use super::model::{Missing, Phase, Step, Want, Worker};
 use super::room::Obstacle;
-use super::{Action, Core, Launch, WorkerId};
+use super::{Action, Core, Launch, TokenizerCheck, WorkerId};
 
 pub struct Admission {
     pub model: String,
@@ -156,6 +156,9 @@ impl Core {
         if search.probe != Freshness::Fresh || self.probes.is_running() {
             return Some(Stage::Room(search));
         }
+        if self.models[&admission.model].surveyed.as_ref()?.tokenizer == TokenizerCheck::Running {
+            return Some(Stage::Room(search));
+        }
         let drain_at = *search
             .drain_at
             .get_or_insert(self.now + self.config.limits.wait);
@@ -170,8 +173,9 @@ impl Core {
         match room {
             Ok(Room::Found(planned)) => {
                 self.ledger.book(admission.worker, &planned);
-                // A dry run learns what a device's back end adds, and costs a fifth of a small load.
-                if planned.placement.devices.is_empty() {
+                // A dry run learns what a device's back end adds, and confirms the room for a
+                // repacked copy, which cannot be paged out.
+                if planned.placement.devices.is_empty() && planned.placement.repacking.is_none() {
                     return self.lease_and_spawn(admission, planned);
                 }
                 self.actions.push(Action::Check {
@@ -192,6 +196,17 @@ impl Core {
                     model.wanted = None;
                     model.leave_line();
                     return None;
+                }
+                let surveyed = model.surveyed.as_mut()?;
+                if surveyed.tokenizer == TokenizerCheck::Due {
+                    surveyed.tokenizer = TokenizerCheck::Running;
+                    self.actions.push(Action::CheckTokenizer {
+                        model: admission.model.clone(),
+                        path: surveyed.first_shard.clone(),
+                        stamp: surveyed.stamp,
+                    });
+                    search.judged = None;
+                    return Some(Stage::Room(search));
                 }
                 // While one victim is busy the idle ones stay, as their going would not yet help.
                 let evict = overdue || !has(Standing::Busy);

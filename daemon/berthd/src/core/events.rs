@@ -28,6 +28,11 @@ pub enum Event {
         subject: Subject,
         finding: Finding,
     },
+    TokenizerChecked {
+        model: String,
+        stamp: FileStamp,
+        outcome: Result<(), String>,
+    },
     Probed(Probe),
     /// The dry run has ended, and its process is reaped.
     Checked(Result<Usage, String>),
@@ -87,6 +92,7 @@ pub struct Remembered {
 pub struct Subject {
     pub path: PathBuf,
     pub wishes: Wishes,
+    pub kernels: HostKernels,
 }
 
 impl Subject {
@@ -94,6 +100,7 @@ impl Subject {
         Self {
             path: setup.path.clone(),
             wishes: setup.wishes,
+            kernels: setup.kernels,
         }
     }
 }
@@ -119,6 +126,16 @@ pub struct Surveyed {
     pub first_shard: PathBuf,
     pub stamp: FileStamp,
     pub survey: Arc<Survey>,
+    pub tokenizer: TokenizerCheck,
+}
+
+/// A survey builds no tokenizer, since the worker is about to. So one is built beforehand only
+/// where a bad one would cost another worker its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenizerCheck {
+    Due,
+    Running,
+    Passed,
 }
 
 #[derive(Clone, Debug)]
@@ -163,6 +180,11 @@ pub enum Action {
         model: String,
         subject: Subject,
         unless: Option<FileStamp>,
+    },
+    CheckTokenizer {
+        model: String,
+        path: PathBuf,
+        stamp: FileStamp,
     },
     Probe {
         remotes: Vec<String>,

@@ -104,6 +104,11 @@ impl Core {
                 subject,
                 finding,
             } => self.surveyed(&model, &subject, finding),
+            Event::TokenizerChecked {
+                model,
+                stamp,
+                outcome,
+            } => self.tokenizer_checked(&model, stamp, outcome),
             Event::Probed(probe) => self.probed(probe),
             Event::Checked(outcome) => self.checked(outcome),
             Event::Worker(worker, report) => self.reported(worker, report),

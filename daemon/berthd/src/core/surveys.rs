@@ -2,7 +2,7 @@
 
 use super::failures::Setback;
 use super::model::{Model, Step, Want};
-use super::{Action, Core, Denial, Finding, Subject, WorkerId};
+use super::{Action, Core, Denial, FileStamp, Finding, Subject, TokenizerCheck, WorkerId};
 
 impl Core {
     pub(super) fn start_surveys(&mut self) {
@@ -84,6 +84,30 @@ impl Core {
         if model.surveyed.is_some() {
             self.next_worker += 1;
             model.step = Step::InLine(WorkerId(self.next_worker));
+        }
+    }
+
+    pub(super) fn tokenizer_checked(
+        &mut self,
+        name: &str,
+        stamp: FileStamp,
+        outcome: Result<(), String>,
+    ) {
+        let Some(model) = self.models.get_mut(name) else {
+            return;
+        };
+        let Some(surveyed) = model.surveyed.as_mut().filter(|it| it.stamp == stamp) else {
+            return;
+        };
+        match outcome {
+            Ok(()) => surveyed.tokenizer = TokenizerCheck::Passed,
+            Err(cause) if matches!(model.step, Step::InLine(_)) => {
+                model.surveyed = None;
+                let cause = format!("{name} cannot load: {cause}");
+                model.fail(cause, Some(stamp), self.now, &mut self.actions);
+            }
+            // The load was called off. The next one finds the fault for itself.
+            Err(_) => surveyed.tokenizer = TokenizerCheck::Due,
         }
     }
 }

@@ -1,16 +1,22 @@
 //! Carries a placement out, for real or as a dry run.
 
+pub(crate) mod pattern;
+#[cfg(test)]
+mod tests;
 mod usage;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use berth_experts::{Adapters, Executor, Held, Site, Streaming, expert_layer, expert_pattern};
+use berth_experts::{
+    Adapters, Executor, Held, Site, Streaming, expert_layer, expert_pattern, mapped_type,
+};
 use berth_ggml::{
-    CacheType, Context, ContextOptions, Device, LoadMode, Model, ModelOptions, StandIn,
+    BlankVocabulary, CacheType, Context, ContextOptions, Device, LoadMode, Model, ModelOptions,
+    StandIn,
 };
 use berth_pin::{Backing, Lease, Registrar};
-use berth_plan::{ContextShape, DeviceAddress, KvType, Placement, Usage};
+use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, Placement, Usage};
 use berth_store::ModelFiles;
 
 use crate::Error;
@@ -61,6 +67,21 @@ pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device
     }
 }
 
+/// For a dry run on the host. It leaves the tokenizer to [`Model::check_tokenizer`], unless the
+/// header lacks its tokens, of which the engine then says what is wrong.
+pub(crate) fn dry_run_options(files: &ModelFiles) -> ModelOptions {
+    let metadata = files.metadata();
+    let known = (metadata.architecture()).zip(metadata.count("tokenizer.ggml.tokens"));
+    ModelOptions {
+        mode: LoadMode::DryRun,
+        blank_vocabulary: known.map(|(architecture, tokens)| BlankVocabulary {
+            architecture: architecture.to_owned(),
+            tokens: tokens as u32,
+        }),
+        ..ModelOptions::default()
+    }
+}
+
 /// What the placement would take, on the real devices.
 pub fn check(path: &Path, placement: &Placement) -> Result<Usage, Error> {
     let placed = Placed::load(
@@ -87,9 +108,12 @@ impl Placed {
             .map(|share| open_device(&share.name, &share.address))
             .collect::<Result<Vec<_>, _>>()?;
 
-        let mut options = ModelOptions {
-            mode,
-            ..ModelOptions::default()
+        let mut options = match mode {
+            LoadMode::DryRun => dry_run_options(&files),
+            LoadMode::Map | LoadMode::Copy => ModelOptions {
+                mode,
+                ..ModelOptions::default()
+            },
         };
         let mut executor_layers: BTreeSet<u32> = files
             .tensors()
@@ -104,18 +128,19 @@ impl Placed {
                 executor_layers.retain(|layer| !share.expert_layers.contains(layer));
             }
             if !share.tensors.is_empty() {
-                // The engine's tensor names hold no other character that a pattern would read.
-                options.overrides.push((
-                    format!("^({})$", share.tensors.join("|").replace('.', r"\.")),
-                    device.buffer_type(),
-                ));
+                let tensors = pattern::of_names(&share.tensors);
+                options.overrides.push((tensors, device.buffer_type()));
             }
-            // A device that serves only the executor is none of the scheduler's business.
-            if share.dense_layers > 0
-                || !share.expert_layers.is_empty()
-                || !share.tensors.is_empty()
-            {
+            if share.is_scheduled() {
                 options.devices.push((device, share.dense_layers));
+            }
+        }
+        if let Some(repacking) = &placement.repacking {
+            options.repack = true;
+            executor_layers.retain(|layer| !repacking.expert_layers.contains(layer));
+            if !repacking.spared.is_empty() {
+                let spared = pattern::of_names(&repacking.spared);
+                options.overrides.push((spared, mapped_type()));
             }
         }
         let layers = placement.host_layers
@@ -125,17 +150,12 @@ impl Placed {
                 .map(|share| share.dense_layers)
                 .sum::<u32>();
         let real_devices = options.devices.len();
-        let matrices = files
-            .tensors()
-            .iter()
-            .filter(|tensor| tensor.dims.len() > 1 && expert_layer(&tensor.name).is_none());
-        let dense_types: Vec<u32> = matrices.map(|tensor| tensor.kind as u32).collect();
         let adapters = Adapters::install(
             &mut options,
             &Vec::from_iter(executor_layers),
             layers,
             kernels,
-            &dense_types,
+            (placement.devices.iter()).any(DevicePlacement::takes_host_products),
         );
         let model = Model::load(files.path(), &options, progress)?;
         Ok(Self {

@@ -1,6 +1,6 @@
 //! Adds up what a placed model takes in each place.
 
-use berth_experts::Held;
+use berth_experts::{Held, expert_layer};
 use berth_ggml::{BufferType, Context, LoadMode, MemoryUse};
 use berth_plan::{PlaceUsage, Usage};
 
@@ -27,17 +27,18 @@ pub(super) fn measure(placed: &Placed, context: &Context, held: &Held) -> Usage 
             cold: held.cold[index],
             ..PlaceUsage::default()
         });
+    let (dense, repacked_experts) = host_weights(placed);
+    // A copy cannot give back the pages of experts that a device holds.
+    let executors_experts = match placed.mode {
+        LoadMode::Copy => held.total,
+        LoadMode::Map | LoadMode::DryRun => held.host,
+    };
     let mut usage = Usage {
         devices: devices.collect(),
         host: PlaceUsage {
-            weights: host_weights(placed),
+            weights: dense,
             compute: placement.host_scratch + logits_bytes(placed),
-            // A copy cannot give back the pages of experts that a device holds.
-            cold: if placed.mode == LoadMode::Copy {
-                held.total
-            } else {
-                held.host
-            },
+            cold: executors_experts + repacked_experts,
             ..PlaceUsage::default()
         },
     };
@@ -78,13 +79,19 @@ fn device_of(placed: &Placed, buffer_type: BufferType) -> Option<usize> {
         .position(|device| device.buffer_type() == buffer_type)
 }
 
-/// Counted by tensor, since a mapped buffer also spans whatever lies between its tensors.
-fn host_weights(placed: &Placed) -> u64 {
+/// The bytes of dense weights, and of experts outside the executor. Counted by tensor, since a
+/// mapped buffer also spans whatever lies between its tensors.
+fn host_weights(placed: &Placed) -> (u64, u64) {
     let on_host = placed.model.weights().into_iter().filter(|weight| {
         weight.buffer_type() != placed.adapters.weights_type()
             && device_of(placed, weight.buffer_type()).is_none()
     });
-    on_host.map(|weight| weight.bytes()).sum()
+    on_host.fold((0, 0), |(dense, experts), weight| {
+        match expert_layer(&weight.name()) {
+            None => (dense + weight.bytes(), experts),
+            Some(_) => (dense, experts + weight.bytes()),
+        }
+    })
 }
 
 /// The host's compute and logits buffers, which a GPU's back end page-locks by itself.

@@ -1,8 +1,9 @@
 //! Sizes a model by a dry run of the engine on stand-in devices.
 //!
-//! No weight is read, no real device is touched, and no architecture is known here: the engine
-//! lays out its tensors, and the survey notes where they went.
+//! No weight is read, no tokenizer is built, no real device is touched, and no architecture is
+//! known here: the engine lays out its tensors, and the survey notes where they went.
 
+mod matrices;
 mod samples;
 #[cfg(test)]
 mod tests;
@@ -10,11 +11,13 @@ mod weights;
 
 use std::path::Path;
 
-use berth_experts::expert_pattern;
-use berth_ggml::{LoadMode, Model, ModelOptions, StandIn};
+use berth_experts::{HostKernels, expert_pattern};
+use berth_ggml::{Model, ModelOptions, StandIn};
 use berth_plan::{Survey, Wishes};
 use berth_store::gguf::Value;
 use berth_store::{FileError, ModelFiles};
+
+use crate::load::dry_run_options;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -33,7 +36,7 @@ struct StandIns {
 }
 
 /// `path` is any shard.
-pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
+pub fn survey(path: &Path, wishes: &Wishes, kernels: HostKernels) -> Result<Survey, Error> {
     let files = ModelFiles::open(path)?;
     let stand_ins = StandIns {
         layers: StandIn::new("layers"),
@@ -49,14 +52,17 @@ pub fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
         model = lay_out(&files, &stand_ins, layers)?;
     }
 
-    Ok(Survey {
+    let mut survey = Survey {
+        kernels: matrices::own_kernels(kernels),
         trained_context: model.trained_context(),
         logits: model.output_bytes(),
         whole_inputs: model.takes_whole_inputs(),
         experts_used: most(&files, "expert_used_count"),
         samples: samples::take(&model, &stand_ins, layers as usize, wishes)?,
-        ..weights::sort(&model, &stand_ins, layers as usize)
-    })
+        ..weights::sort(&model, &stand_ins, layers as usize, kernels)
+    };
+    matrices::mark_repackable(&mut survey, &files)?;
+    Ok(survey)
 }
 
 fn lay_out(files: &ModelFiles, stand_ins: &StandIns, layers: u32) -> berth_ggml::Result<Model> {
@@ -73,8 +79,7 @@ fn lay_out(files: &ModelFiles, stand_ins: &StandIns, layers: u32) -> berth_ggml:
             (stand_ins.experts.device(), 0),
         ],
         overrides: largest.into_iter().collect(),
-        mode: LoadMode::DryRun,
-        repack: false,
+        ..dry_run_options(files)
     };
     Model::load(files.path(), &options, &mut |_| {})
 }

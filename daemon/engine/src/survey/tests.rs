@@ -3,6 +3,10 @@ use berth_test_models::{SHAPES, Shape, hollow};
 
 use super::*;
 
+fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
+    super::survey(path, wishes, HostKernels::Berth)
+}
+
 fn wishes(context: ContextWish, kv: KvType) -> Wishes {
     Wishes {
         context,

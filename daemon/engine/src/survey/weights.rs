@@ -2,23 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use berth_experts::expert_layer;
+use berth_experts::{HostKernels, expert_layer};
 use berth_ggml::{Model, StandIn, Weight};
 use berth_plan::{Experts, Layer, Survey};
 use berth_store::ModelFiles;
 
-use super::StandIns;
+use super::{StandIns, matrices};
+use crate::load::pattern::in_layer;
 
 /// The one input table that every model has, and that the engine never reads lazily.
 const EMBEDDINGS: &str = "token_embd.weight";
 
 const DOWN: &str = "ffn_down_exps.weight";
-
-/// Splits `blk.7.attn_q.weight` into 7 and `attn_q.weight`.
-fn in_layer(name: &str) -> Option<(usize, &str)> {
-    let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
-    Some((layer.parse().ok()?, rest))
-}
 
 /// The first of the layers whose experts compute the most values.
 pub fn largest_experts(files: &ModelFiles) -> Option<usize> {
@@ -31,7 +26,7 @@ pub fn largest_experts(files: &ModelFiles) -> Option<usize> {
 }
 
 /// The part of a survey that no context changes.
-pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize) -> Survey {
+pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize, kernels: HostKernels) -> Survey {
     let on = |stand_in: StandIn, weight: &Weight| {
         weight.buffer_type() == stand_in.device().buffer_type()
     };
@@ -58,10 +53,6 @@ pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize) -> Survey {
         let name = weight.name();
         let layer = match in_layer(&name) {
             _ if on(stand_ins.output, &weight) => layers,
-            Some((layer, _)) if expert_layer(&name).is_some() => {
-                routed.entry(layer).or_default().push(weight);
-                continue;
-            }
             Some((layer, _)) => layer,
             None => {
                 survey.common += bytes(weight);
@@ -70,6 +61,13 @@ pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize) -> Survey {
         };
         // Tensors move by name, which would take the input table along.
         let tied = on_host.iter().any(|table| table.name() == name);
+        survey.layers[layer]
+            .matrices
+            .extend(matrices::describe(weight, tied, kernels));
+        if layer < layers && expert_layer(&name).is_some() {
+            routed.entry(layer).or_default().push(weight);
+            continue;
+        }
         if tied {
             survey.tied += bytes(weight);
         }

@@ -1,4 +1,4 @@
-//! The accelerator, for layers that run on the host, and the buffer type of the executor's weights.
+//! The accelerator, for layers that run on the host, and the buffer types of berth's weights there.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
@@ -11,8 +11,22 @@ use super::{Adapter, Link, NAME, leak_device, name};
 /// That of the CPU's own buffers, and of tensors in a GGUF file.
 const ALIGNMENT: usize = 32;
 
-/// Host memory, mapped or allocated as the CPU's is, that the scheduler can tell apart from it.
+/// For the executor's weights, which the scheduler can then tell apart from the CPU's.
 pub(super) fn weights_type() -> BufferType {
+    host_type(name)
+}
+
+/// For dense matrices that keep the file's layout. An override to the CPU's own type would still
+/// let the engine repack them.
+pub fn mapped_type() -> BufferType {
+    extern "C" fn name(_: sys::ggml_backend_buffer_type_t) -> *const c_char {
+        c"Mapped".as_ptr()
+    }
+    host_type(name)
+}
+
+/// Host memory, mapped or allocated as the CPU's is. The engine tells such types apart by name.
+fn host_type(name: extern "C" fn(sys::ggml_backend_buffer_type_t) -> *const c_char) -> BufferType {
     let iface = sys::ggml_backend_buffer_type_i {
         get_name: Some(name),
         alloc_buffer: Some(allocate),

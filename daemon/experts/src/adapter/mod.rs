@@ -19,11 +19,13 @@ use berth_kernels::Instructions;
 
 use crate::dense::{self, Operation};
 use crate::dispatch::Dispatcher;
-use crate::recipe::{self, HostKernels};
+use crate::recipe::HostKernels;
 use crate::region::{self, Region};
 use crate::tensor::{self, Tensor};
 use crate::weights::expert_pattern;
 use crate::{Error, Result};
+
+pub use host::mapped_type;
 
 /// Joins the engine's devices for one model to its executor.
 pub struct Adapters(pub(crate) Rc<Link>);
@@ -59,25 +61,17 @@ const MOST_PARSED_GRAPHS: usize = 1024;
 
 impl Adapters {
     /// Changes `options` so that the experts of `layers` go to the executor. `total_layers` counts
-    /// the output, as the options' devices do. `dense_types` are ggml's numbers for the types of
-    /// the model's other matrices.
+    /// the output, as the options' devices do. With `offloads`, a GPU takes over the host's dense
+    /// products in a prefill, so those are left to ggml's CPU back end.
     pub fn install(
         options: &mut ModelOptions,
         layers: &[u32],
         total_layers: u32,
         kernels: HostKernels,
-        dense_types: &[u32],
+        offloads: bool,
     ) -> Self {
-        // A local GPU takes over the host's dense products in a prefill, but only from ggml's CPU.
-        let offloads = options
-            .devices
-            .iter()
-            .any(|(device, _)| device.backend_name() != "RPC");
         let instructions = kernels.instructions();
         let runs_dense = instructions.is_some() && !offloads;
-        let covered = |&kind: &u32| kind == sys::GGML_TYPE_F32 || recipe::format(kind).is_some();
-        options.repack =
-            kernels == HostKernels::Berth && !(runs_dense && dense_types.iter().all(covered));
 
         let on_devices = options
             .devices

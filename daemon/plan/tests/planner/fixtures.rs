@@ -3,7 +3,8 @@
 use berth_api::Place;
 use berth_plan::{
     Compute, ContextWish, Device, DeviceAddress, DeviceKind, Experts, Host, KvType, Layer, Machine,
-    Margins, Planned, Policy, Refusal, Request, Sample, Shortfall, Survey, Weight, Wishes,
+    Margins, Matrix, OwnKernels, Planned, Policy, Refusal, Request, Sample, Shortfall, Survey,
+    Weight, Wishes,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -118,29 +119,55 @@ pub fn alike(count: usize, weights: u64, experts: u64) -> Survey {
     survey(&vec![layer; count])
 }
 
-/// The output weighs 10 MiB, as does the input, and a device's compute buffer is 30 MiB.
+/// The output weighs 10 MiB, as does the input, and a device's compute buffer is 30 MiB. Every
+/// matrix is of a type that berth covers and ggml repacks.
 pub fn survey(sketches: &[Sketch]) -> Survey {
     let weight = |name, mib| Weight {
         name,
         bytes: mib * MIB,
         movable: true,
     };
-    let layers = sketches.iter().enumerate().map(|(layer, sketch)| Layer {
-        weights: (sketch.matrices.iter().enumerate())
-            .map(|(n, &mib)| weight(format!("blk.{layer}.m{n}.weight"), mib))
-            .collect(),
-        experts: (sketch.experts > 0).then_some(Experts {
-            count: EXPERTS,
-            bytes: sketch.experts * MIB,
-            layout: sketch.experts as u32,
-            width: 256,
-            inner_width: 128,
-        }),
-    });
-    let output = Layer {
-        weights: vec![weight("output.weight".into(), 10)],
+    let matrix = |name, bytes, routed| Matrix {
+        name,
+        kind: "Q4_K".into(),
+        bytes,
+        routed,
+        tied: false,
+        covered: true,
+        repackable: true,
+    };
+    let dense = |weights: Vec<Weight>| Layer {
+        matrices: (weights
+            .iter()
+            .map(|it| matrix(it.name.clone(), it.bytes, false)))
+        .collect(),
+        weights,
         experts: None,
     };
+    let layers = sketches.iter().enumerate().map(|(index, sketch)| {
+        let weights = (sketch.matrices.iter().enumerate())
+            .map(|(n, &mib)| weight(format!("blk.{index}.m{n}.weight"), mib));
+        let (mut layer, bytes) = (dense(weights.collect()), sketch.experts * MIB);
+        if bytes > 0 {
+            layer.experts = Some(Experts {
+                count: EXPERTS,
+                bytes,
+                layout: sketch.experts as u32,
+                width: 256,
+                inner_width: 128,
+            });
+            let half = |role| {
+                matrix(
+                    format!("blk.{index}.ffn_{role}_exps.weight"),
+                    bytes / 2,
+                    true,
+                )
+            };
+            layer.matrices.extend(["up", "down"].map(half));
+        }
+        layer
+    });
+    let output = dense(vec![weight("output.weight".into(), 10)]);
     let types = [(KvType::F16, 64), (KvType::Q8_0, 34), (KvType::Q4_0, 18)];
     let samples = types.into_iter().flat_map(|(kv, block)| {
         [512, CONTEXT].map(|context| Sample {
@@ -163,6 +190,7 @@ pub fn survey(sketches: &[Sketch]) -> Survey {
         input: 10 * MIB,
         logits: MIB,
         experts_used: 2,
+        kernels: OwnKernels::For("AVX2".into()),
         samples: samples.collect(),
         ..Survey::default()
     }

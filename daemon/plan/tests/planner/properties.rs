@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_plan::{ContextWish, HOST, Planned, Policy, Refusal, Strategy as Division};
+use berth_plan::{ContextWish, HOST, OwnKernels, Planned, Policy, Refusal, Strategy as Division};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::subsequence;
@@ -56,11 +56,15 @@ prop_compose! {
         sketches in sketches(8, experts),
         host in 0..900u64,
         (unified, common, tied) in (0..8usize, 0..2u64, 0..2u64),
-        mmap in proptest::bool::weighted(0.8),
+        (mmap, has_kernels) in (proptest::bool::weighted(0.8), any::<bool>()),
     ) -> Case {
         let mut case = Case::new(survey(&sketches), &budgets);
         (case.policy, case.wishes.mmap, case.machine.host.budget) = (policy, mmap, host * MIB);
         (case.survey.common, case.survey.tied) = (common * MIB, tied * 10 * MIB);
+        case.survey.layers.last_mut().unwrap().matrices[0].tied = tied > 0;
+        if !has_kernels {
+            case.survey.kernels = OwnKernels::Unavailable;
+        }
         if unified < budgets.len() {
             case.integrate(unified);
         }
@@ -105,7 +109,9 @@ fn assert_every_tensor_has_one_home(case: &Case, planned: &Planned) {
             executor += layer.expert_bytes();
         }
     }
-    if homes.last() == Some(&0) {
+    let repacks_output = (planned.placement.repacking.as_ref())
+        .is_some_and(|it| !it.spared.iter().any(|name| name == "output.weight"));
+    if homes.last() == Some(&0) && !repacks_output {
         weights[0] -= survey.tied;
     }
 
@@ -186,6 +192,19 @@ proptest! {
     fn every_tensor_has_one_home(case in cases()) {
         if let Ok(planned) = case.plan() {
             assert_every_tensor_has_one_home(&case, &planned);
+        }
+    }
+
+    #[test]
+    fn what_is_repacked_is_booked_and_no_device_needs_it(case in cases()) {
+        let Ok(Planned { plan, placement, .. }) = case.plan() else { return Ok(()) };
+        assert_eq!(placement.repacking.is_some(), plan.host.repacked > 0);
+        let Some(repacking) = placement.repacking else { return Ok(()) };
+        assert!(plan.host.mapped == 0 && plan.host.repacked <= plan.host.weights + plan.host.cold);
+        for (layer, device) in repacking.expert_layers.iter().flat_map(|it| placement.devices.iter().map(move |device| (it, device))) {
+            assert_eq!(device.hot_cache + device.stream, 0);
+            assert!(!device.expert_layers.contains(layer));
+            assert!(device.cold.iter().all(|run| run.layer != *layer));
         }
     }
 

@@ -32,6 +32,29 @@ fn a_model_whose_going_would_not_help_stays() {
 }
 
 #[test]
+fn a_tokenizer_is_checked_once_and_only_before_an_eviction() {
+    let mut world = World::new(&models(&[("a", 4000), ("b", 4000), ("big", 8000)]));
+    world.answer("a");
+    world.answer("b");
+    assert_eq!(world.tokenizer_checks, 0);
+
+    world.tokenizers_fail = true;
+    let ticket = world.request("big");
+    assert_eq!(
+        world.denial(ticket),
+        "big cannot load: its tokenizer is unknown"
+    );
+    assert_eq!(world.ready(), ["a", "b"]);
+
+    (world.tokenizers_fail, world.stamp, world.tokenizer_checks) = (false, 1, 0);
+    for model in ["big", "a", "big", "a"] {
+        world.answer(model);
+        assert_eq!(world.ready(), [model]);
+    }
+    assert_eq!(world.tokenizer_checks, 2);
+}
+
+#[test]
 fn a_second_card_is_used_before_anything_is_evicted() {
     let mut world = World::new(&models(&[("a", 8000), ("b", 8000)]));
     world.cards = 2;

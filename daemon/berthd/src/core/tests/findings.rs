@@ -9,7 +9,7 @@ use berth_plan::{
 };
 
 use super::world::{GIB, MIB, World};
-use crate::core::{FileStamp, Finding, Probe, Subject, Surveyed};
+use crate::core::{FileStamp, Finding, Probe, Subject, Surveyed, TokenizerCheck};
 
 /// Of each card and lent device. The default budget is 1 GiB less.
 pub const CARD_MEMORY: u64 = 11 * GIB;
@@ -35,7 +35,7 @@ impl World {
                 bytes,
                 movable: false,
             }],
-            experts: None,
+            ..Layer::default()
         };
         let survey = Survey {
             trained_context: 256,
@@ -53,6 +53,7 @@ impl World {
             first_shard: subject.path.clone(),
             stamp,
             survey: Arc::new(survey),
+            tokenizer: TokenizerCheck::Due,
         })
     }
 

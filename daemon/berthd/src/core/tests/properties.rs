@@ -24,6 +24,7 @@ enum Step {
     Stall(u64),
     Cards(u32),
     LoadsFail(bool),
+    TokenizersFail(bool),
     Reconfigure {
         cap: u64,
         size: u64,
@@ -69,6 +70,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (1..15u64).prop_map(Step::Stall),
         1 => (1..3u32).prop_map(Step::Cards),
         1 => prop::bool::weighted(0.2).prop_map(Step::LoadsFail),
+        1 => prop::bool::weighted(0.2).prop_map(Step::TokenizersFail),
         2 => (cap, size, any::<bool>(), any::<bool>())
             .prop_map(|(cap, size, frozen, with_c)| Step::Reconfigure { cap, size, frozen, with_c }),
     ]
@@ -104,6 +106,7 @@ fn take(world: &mut World, step: Step) {
         Step::Stall(seconds) => world.stall(seconds),
         Step::Cards(cards) => world.cards = cards,
         Step::LoadsFail(fail) => world.loads_fail = fail,
+        Step::TokenizersFail(fail) => world.tokenizers_fail = fail,
         Step::Reconfigure {
             cap,
             size,
@@ -140,7 +143,7 @@ proptest! {
         prop_assert!(world.core.ledger().workers().iter().eq(world.processes.keys()));
 
         // With loads that work, one more reload leaves each model one worker with its settings.
-        world.loads_fail = false;
+        (world.loads_fail, world.tokenizers_fail) = (false, false);
         world.reconfigure(&config(400_000, 1000, false, true));
         world.pass(200);
         for model in world.core.models.values() {

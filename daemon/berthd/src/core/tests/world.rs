@@ -37,6 +37,8 @@ pub struct World {
     pub surplus: u64,
     pub stamp: u64,
     pub loads_fail: bool,
+    pub tokenizers_fail: bool,
+    pub tokenizer_checks: usize,
     /// What the core has asked for and is not yet done.
     pub chores: VecDeque<Chore>,
     pub processes: BTreeMap<WorkerId, Process>,
@@ -53,6 +55,7 @@ pub struct World {
 
 pub enum Chore {
     Survey(String, Subject, Option<FileStamp>),
+    CheckTokenizer(String, FileStamp),
     Probe(Vec<String>),
     Check(Usage),
     /// The worker does the next thing that it was told.
@@ -91,6 +94,8 @@ impl World {
             surplus: 0,
             stamp: 0,
             loads_fail: false,
+            tokenizers_fail: false,
+            tokenizer_checks: 0,
             chores: VecDeque::new(),
             processes: BTreeMap::new(),
             spawned: 0,
@@ -273,6 +278,18 @@ impl World {
                 finding: self.survey(&subject, unless),
                 subject,
             },
+            Chore::CheckTokenizer(model, stamp) => {
+                self.tokenizer_checks += 1;
+                let outcome = match self.tokenizers_fail {
+                    true => Err("its tokenizer is unknown".into()),
+                    false => Ok(()),
+                };
+                Event::TokenizerChecked {
+                    model,
+                    stamp,
+                    outcome,
+                }
+            }
             Chore::Probe(remotes) => Event::Probed(self.probe(remotes)),
             Chore::Check(usage) => Event::Checked(Ok(usage)),
             Chore::Run(id) => return self.run(id),
@@ -290,6 +307,9 @@ impl World {
                 subject,
                 unless,
             } => self.chores.push_back(Chore::Survey(model, subject, unless)),
+            Action::CheckTokenizer { model, stamp, .. } => {
+                self.chores.push_back(Chore::CheckTokenizer(model, stamp))
+            }
             Action::Probe { remotes } => self.chores.push_back(Chore::Probe(remotes)),
             Action::Check {
                 path, placement, ..

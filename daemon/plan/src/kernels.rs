@@ -1,0 +1,168 @@
+//! Decides whose kernels multiply by each matrix on the host, and which matrices ggml repacks.
+//!
+//! The plan's account of this and the worker's orders are both read from one [`Assignment`].
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_api::{Fallback, KernelUse, Repack, WeightPart};
+
+use crate::layout::Layout;
+use crate::{DevicePlacement, Matrix, OwnKernels, Repacking};
+
+/// What runs on the same kernels for the same reason: a dense matrix, or a layer's experts.
+struct Unit<'a> {
+    layer: usize,
+    part: WeightPart,
+    matrices: Vec<&'a Matrix>,
+    /// `None` on berth's kernels.
+    fallback: Option<Fallback>,
+    repack: Option<Repack>,
+}
+
+pub struct Assignment<'a> {
+    units: Vec<Unit<'a>>,
+    kernels: &'a OwnKernels,
+    output: usize,
+    /// What repacking adds to the host's weights: a copy of the input table, as the output.
+    pub added_bytes: u64,
+}
+
+impl<'a> Assignment<'a> {
+    pub fn new(layout: &Layout<'a>, devices: &[DevicePlacement]) -> Self {
+        let survey = layout.task.sizes.survey;
+        let beside_gpu = devices.iter().any(DevicePlacement::takes_host_products);
+        let mut assignment = Self {
+            units: (0..survey.layers.len())
+                .flat_map(|layer| units(layout, layer, beside_gpu))
+                .collect(),
+            kernels: &survey.kernels,
+            output: layout.task.sizes.output(),
+            added_bytes: 0,
+        };
+        let repacked = assignment.repacked();
+        let added = repacked.filter(|it| it.tied).map(|it| it.bytes).sum();
+        // A repacked copy cannot be paged out, so the host has to hold all that it runs.
+        if layout.pool_room().is_some_and(|room| room >= added) {
+            assignment.added_bytes = added;
+        } else {
+            for unit in assignment.units.iter_mut().filter(|it| it.is_repacked()) {
+                unit.repack = Some(Repack::NoRoom);
+            }
+        }
+        assignment
+    }
+
+    fn repackable(&self, repacked: bool) -> impl Iterator<Item = &'a Matrix> {
+        let units = self.units.iter();
+        units
+            .filter(move |unit| unit.is_repacked() == repacked)
+            .flat_map(|unit| unit.matrices.iter().copied())
+            .filter(|matrix| matrix.repackable)
+    }
+
+    fn repacked(&self) -> impl Iterator<Item = &'a Matrix> {
+        self.repackable(true)
+    }
+
+    pub fn repacked_bytes(&self) -> u64 {
+        self.repacked().map(|matrix| matrix.bytes).sum()
+    }
+
+    /// The layers whose experts the engine runs on the host, without the executor.
+    pub fn repacked_expert_layers(&self) -> impl Iterator<Item = usize> {
+        let units = self.units.iter();
+        units
+            .filter(|unit| unit.part == WeightPart::Experts && unit.is_repacked())
+            .map(|unit| unit.layer)
+    }
+
+    pub fn repacking(&self) -> Option<Repacking> {
+        let name = |matrix: &Matrix| matrix.name.clone();
+        let spared = self.repackable(false).filter(|matrix| !matrix.routed);
+        self.repacked().next().map(|_| Repacking {
+            expert_layers: (self.repacked_expert_layers().map(|layer| layer as u32)).collect(),
+            spared: spared.map(name).collect(),
+        })
+    }
+
+    /// One entry for all that shares its part, its kernels and its reasons.
+    pub fn summary(&self) -> Vec<KernelUse> {
+        let mut groups: BTreeMap<_, Vec<&Unit>> = BTreeMap::new();
+        for unit in &self.units {
+            let key = (unit.fallback, unit.part, unit.repack);
+            groups.entry(key).or_default().push(unit);
+        }
+        let summary = groups.into_iter().map(|((fallback, part, repack), units)| {
+            let mut layers: BTreeSet<usize> = units.iter().map(|unit| unit.layer).collect();
+            let types = |wanted: &dyn Fn(&Matrix) -> bool| {
+                let matrices = units.iter().flat_map(|unit| &unit.matrices);
+                let kinds = matrices.filter(|it| wanted(it)).map(|it| &it.kind);
+                BTreeSet::from_iter(kinds).into_iter().cloned().collect()
+            };
+            KernelUse {
+                part,
+                output: layers.remove(&self.output),
+                layers: layers.into_iter().map(|layer| layer as u32).collect(),
+                types: types(&|_| true),
+                instructions: match self.kernels {
+                    OwnKernels::For(set) if fallback.is_none() => Some(set.clone()),
+                    _ => None,
+                },
+                fallback,
+                uncovered: types(&|it| fallback == Some(Fallback::Type) && !it.covered),
+                repack,
+            }
+        });
+        summary.collect()
+    }
+}
+
+impl Unit<'_> {
+    fn is_repacked(&self) -> bool {
+        self.repack == Some(Repack::Yes)
+    }
+}
+
+/// What the host runs of a layer, as if it had room to repack.
+fn units<'a>(
+    layout: &Layout<'a>,
+    layer: usize,
+    beside_gpu: bool,
+) -> impl Iterator<Item = Unit<'a>> {
+    let survey = layout.task.sizes.survey;
+    let matrices = survey.layers[layer].matrices.iter();
+    let (routed, dense): (Vec<_>, Vec<_>) = matrices.partition(|matrix| matrix.routed);
+    let on_host = dense
+        .into_iter()
+        .filter(move |_| layout.host.layers.contains(&layer))
+        .map(|matrix| (WeightPart::Dense, vec![matrix]));
+    let experts = (layout.host_runs_experts(layer) && !routed.is_empty())
+        .then_some((WeightPart::Experts, routed));
+
+    on_host.chain(experts).map(move |(part, matrices)| {
+        let fallback = match survey.kernels {
+            OwnKernels::Declined => Some(Fallback::Setting),
+            _ if part == WeightPart::Dense && beside_gpu => Some(Fallback::Gpu),
+            OwnKernels::Unavailable => Some(Fallback::Processor),
+            OwnKernels::For(_) => {
+                (matrices.iter().any(|matrix| !matrix.covered)).then_some(Fallback::Type)
+            }
+        };
+        // The setting promises the logits of the plain layout, and a GPU can read no other.
+        let may_repack = matches!(fallback, Some(Fallback::Processor | Fallback::Type));
+        let repack = if !matrices.iter().any(|matrix| matrix.repackable) {
+            Repack::NoLayout
+        } else if part == WeightPart::Experts && layout.shares_experts(layer) {
+            Repack::Shared
+        } else {
+            Repack::Yes
+        };
+        Unit {
+            layer,
+            part,
+            matrices,
+            fallback,
+            repack: may_repack.then_some(repack),
+        }
+    })
+}
