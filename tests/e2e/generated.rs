@@ -1,13 +1,13 @@
 //! The generated models are sound: the engine runs them, and their weights have sane sizes.
 
-use berth_test_models::{Family, Spec, TensorType};
+use berth_test_models::{Family, Spec, TensorType, WEIGHT_TYPES};
 use berth_tests::Daemon;
 use serde_json::json;
 use tempfile::tempdir;
 
 #[test]
 fn every_family_and_weight_type_answers() {
-    use TensorType::{F16, F32, MXFP4, Q4_0, Q4_K, Q5_K, Q6_K};
+    use TensorType::{Q4_K, Q6_K};
     let mut specs = vec![
         Spec::dense(),
         Spec::unequal(&[256, 1024, 512]),
@@ -17,20 +17,18 @@ fn every_family_and_weight_type_answers() {
             ..Spec::moe()
         },
         Spec {
-            expert_weights: Some(Q4_K),
+            expert_weights: Some(Q4_K.into()),
             down_weights: vec![(1, Q6_K)],
             skew: 3.0,
             ..Spec::moe()
         },
     ];
     specs.extend(Family::WITH_EXPERTS.map(Spec::new));
-    specs.extend(
-        [F32, F16, Q4_0, Q4_K, Q5_K, Q6_K, MXFP4].map(|weights| Spec {
-            weights,
-            layers: 2,
-            ..Spec::moe()
-        }),
-    );
+    specs.extend(WEIGHT_TYPES.map(|weights| Spec {
+        weights,
+        layers: 2,
+        ..Spec::moe()
+    }));
 
     let folder = tempdir().unwrap();
     let table = |(index, spec): (usize, &Spec)| {
@@ -65,5 +63,6 @@ fn every_family_and_weight_type_answers() {
             .sum::<f64>()
             / 16.0;
         assert!((-2.5..-0.3).contains(&mean), "{mean} for {spec:?}");
+        daemon.ctl(&["unload", &format!("m{index}")]).success();
     }
 }

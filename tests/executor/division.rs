@@ -125,7 +125,7 @@ fn merged_gate_and_up() {
 #[test]
 fn expert_biases() {
     any_division_is_exact(Spec {
-        expert_weights: Some(TensorType::MXFP4),
+        expert_weights: Some(TensorType::MXFP4.into()),
         ..three_of_eight(Family::Biased)
     });
 }

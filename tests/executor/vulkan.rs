@@ -111,7 +111,7 @@ fn assert_close(model: &Generated, case: &str, got: &Run, reference: &Run) {
 #[test]
 #[ignore = "needs the Vulkan plug-in and a Vulkan device"]
 fn vulkan_agrees_with_the_cpu_within_rounding() {
-    for family in Family::WITH_EXPERTS {
+    for family in Family::EXPERT_LAYOUTS {
         let model = Generated::new(Spec::smallest(family));
         let on_cpu = run(&model, Vec::new());
         for (case, dense_layers, stream) in [
@@ -143,7 +143,7 @@ fn vulkan_agrees_with_the_cpu_within_rounding() {
 #[test]
 #[ignore = "needs the Vulkan plug-in and a Vulkan device"]
 fn quantised_experts_in_slots_agree_with_the_plain_engine_on_vulkan() {
-    let expert_weights = Some(TensorType::MXFP4);
+    let expert_weights = Some(TensorType::MXFP4.into());
     let model = Generated::new(Spec {
         expert_weights,
         ..Spec::smallest(Family::Biased)

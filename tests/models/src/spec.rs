@@ -5,31 +5,19 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use berth_store::gguf::{
-    Metadata, SPLIT_COUNT, SPLIT_INDEX, SPLIT_TENSORS, TensorType, Writer, shard_suffix,
+    SPLIT_COUNT, SPLIT_INDEX, SPLIT_TENSORS, TensorType, Writer, shard_suffix,
 };
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use crate::{layout, tokenizer, weights};
+use crate::{Family, Mix, Shape, families, tokenizer, weights};
 
+/// The sizes of a hybrid's recurrent layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    /// `llama`, or `deci` where layers differ in width.
-    Dense,
-    /// `llama` with gate, up and down experts.
-    Moe,
-    /// `hy_v3`: gate and up in one tensor, a sigmoid router and a shared expert.
-    Merged,
-    /// `gpt-oss`: expert biases, a clamped activation, and a sliding window in every other layer.
-    Biased,
-    /// `llama` with a `.scale` for each expert of gate, up and down.
-    Scaled,
-    /// `bert`, which embeds a whole input at once and writes no text.
-    Encoder,
-}
-
-impl Family {
-    pub const WITH_EXPERTS: [Self; 4] = [Self::Moe, Self::Merged, Self::Biased, Self::Scaled];
+pub struct Recurrence {
+    pub key_heads: u32,
+    pub value_heads: u32,
+    pub head_size: u32,
 }
 
 /// Equal specs give equal bytes. The model never chooses a control token greedily, so an answer
@@ -43,6 +31,7 @@ pub struct Spec {
     pub heads: u32,
     pub kv_heads: u32,
     pub head_size: u32,
+    pub recurrence: Recurrence,
     /// The width of a layer's FFN, or of one expert.
     pub ffn: u32,
     /// Replaces `ffn` in the first layers of a dense model.
@@ -55,10 +44,11 @@ pub struct Spec {
     pub context: u32,
     pub vocabulary: u32,
     pub chat_template: Option<String>,
-    /// Of every matrix but the routers: F32, F16, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K or MXFP4.
+    /// Of every matrix but the routers: one of [`crate::WEIGHT_TYPES`]. Here and below, a matrix
+    /// whose rows are not whole blocks gets the type that the engine's quantiser would give it.
     pub weights: TensorType,
     /// Replaces `weights` for routed experts.
-    pub expert_weights: Option<TensorType>,
+    pub expert_weights: Option<Mix>,
     /// Layers whose down matrix or down experts have a type of their own.
     pub down_weights: Vec<(u32, TensorType)>,
     pub shards: u16,
@@ -77,10 +67,15 @@ impl Spec {
             heads: 4,
             kv_heads: 2,
             head_size: 64,
+            recurrence: Recurrence {
+                key_heads: 2,
+                value_heads: 4,
+                head_size: 64,
+            },
             ffn: 512,
             ffn_by_layer: Vec::new(),
             experts: 8,
-            experts_used: 2,
+            experts_used: if family == Family::Llama4Top1 { 1 } else { 2 },
             skew: 0.0,
             context: 2048,
             vocabulary: 320,
@@ -116,6 +111,25 @@ impl Spec {
         }
     }
 
+    /// About 5 MiB, for tests that run every family.
+    pub fn small(family: Family) -> Self {
+        let usual = Self::new(family);
+        Self {
+            ffn: 128,
+            experts_used: if usual.experts_used > 1 { 3 } else { 1 },
+            ..usual
+        }
+    }
+
+    /// With only as many experts as a token uses, for comparing ways of rounding: a router would
+    /// turn a rounding error into another choice.
+    pub fn without_choice(self) -> Self {
+        Self {
+            experts: self.experts_used,
+            ..self
+        }
+    }
+
     /// A dense model with a layer for each FFN width.
     pub fn unequal(ffn_by_layer: &[u32]) -> Self {
         Self {
@@ -123,6 +137,13 @@ impl Spec {
             ffn_by_layer: ffn_by_layer.to_vec(),
             ..Self::dense()
         }
+    }
+
+    /// The header that the file would have.
+    pub fn shape(&self) -> Shape {
+        let (metadata, tensors) = families::layout(self).finish();
+        let tensors = tensors.into_iter().map(|(shape, _)| shape).collect();
+        Shape { metadata, tensors }
     }
 
     /// Returns the first shard: `path` itself, or for `m.gguf` in three, `m-00001-of-00003.gguf`.
@@ -145,18 +166,15 @@ impl Spec {
     }
 
     fn write_shards(&self, path: &Path) -> io::Result<()> {
-        let tensors = layout::tensors(self);
+        let (mut keys, tensors) = families::layout(self).finish();
         let mut rng = SmallRng::seed_from_u64(self.seed);
         let bare = usize::from(self.bare_first_shard);
         let cut = |index: usize| {
             tensors.len() * index.saturating_sub(bare) / (usize::from(self.shards) - bare)
         };
         for index in 0..self.shards {
-            let mut metadata = if index == 0 {
-                layout::metadata(self)
-            } else {
-                Metadata::default()
-            };
+            // Only the first shard has the model's keys.
+            let mut metadata = std::mem::take(&mut keys);
             if self.shards > 1 {
                 metadata.set(SPLIT_INDEX, index);
                 metadata.set(SPLIT_COUNT, self.shards);

@@ -1,14 +1,14 @@
-//! Random weights. A quantised block is random bytes under a chosen scale, which is as fast as
-//! the disk and reaches every bit pattern.
+//! Fills tensors with random weights.
 
 use std::io::{self, Write};
 
 use berth_store::gguf::{TensorShape, TensorType};
-use half::f16;
+use half::{bf16, f16};
 use rand::rngs::SmallRng;
-use rand::seq::SliceRandom;
+use rand::seq::{SliceRandom, index};
 use rand::{Rng, RngCore};
 
+use crate::blocks;
 use crate::tokenizer::CONTROL_IDS;
 
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +19,10 @@ pub enum Fill {
     Router { skew: f32 },
     /// A row for each token. Those of control tokens are zero, so that others outbid them.
     Output,
+    /// Floats that depend on their place, which runs from 0 to just under 1.
+    Curve(fn(f32) -> f32),
+    /// Each row holds different numbers of experts, as integers.
+    Choices { experts: u32 },
 }
 
 pub fn write(
@@ -28,7 +32,8 @@ pub fn write(
     out: &mut impl Write,
 ) -> io::Result<()> {
     let rows: u64 = shape.dims[1..].iter().product();
-    let unit = 1.0 / (shape.dims[0] as f32).sqrt();
+    let columns = shape.dims[0];
+    let unit = 1.0 / (columns as f32).sqrt();
     let mut ranks = Vec::new();
     if let Fill::Router { .. } = fill {
         ranks.extend(0..rows);
@@ -50,6 +55,17 @@ pub fn write(
             ),
             Fill::Output if CONTROL_IDS.contains(&(row as u32)) => continue,
             Fill::Output => (0.0, 3.0 * unit),
+            Fill::Curve(curve) => {
+                let places = row * columns..(row + 1) * columns;
+                let values = places.map(|place| curve(place as f32 / (rows * columns) as f32));
+                buffer.splice(start.., values.flat_map(f32::to_le_bytes));
+                continue;
+            }
+            Fill::Choices { experts } => {
+                let chosen = index::sample(rng, experts as usize, columns as usize).into_iter();
+                buffer.splice(start.., chosen.flat_map(|id| (id as i32).to_le_bytes()));
+                continue;
+            }
         };
         random_row(shape.kind, centre, spread, rng, &mut buffer[start..]);
         if buffer.len() >= 1 << 18 {
@@ -77,44 +93,16 @@ fn random_row(kind: TensorType, centre: f32, spread: f32, rng: &mut SmallRng, ro
                 *bytes = f16::from_f32(value(*bytes)).to_le_bytes();
             }
         }
-        _ => {
-            for block in row.chunks_exact_mut(kind.block_bytes() as usize) {
-                scale_block(kind, spread * (0.75 + rng.random::<f32>() / 2.0), block);
+        TensorType::BF16 => {
+            for bytes in row.as_chunks_mut::<2>().0 {
+                *bytes = bf16::from_f32(value(*bytes)).to_le_bytes();
             }
         }
-    }
-}
-
-/// Each divisor is the standard deviation of a random block of that type at a scale of one.
-fn scale_block(kind: TensorType, spread: f32, block: &mut [u8]) {
-    let put = |block: &mut [u8], at: usize, scale: f32| {
-        block[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-    };
-    match kind {
-        TensorType::Q8_0 => {
-            // No quantiser writes -128, and kernels may count on that.
-            block
-                .iter_mut()
-                .for_each(|byte| *byte = (*byte as i8).max(-127) as u8);
-            put(block, 0, spread / 73.9);
+        _ => {
+            for block in row.chunks_exact_mut(kind.block_bytes() as usize) {
+                blocks::scale(kind, spread * (0.75 + rng.random::<f32>() / 2.0), block);
+            }
         }
-        // Its values lean to one side, which a random sign evens out.
-        TensorType::Q4_0 => put(block, 0, spread.copysign(f32::from(block[1] as i8)) / 4.64),
-        TensorType::Q4_K | TensorType::Q5_K => {
-            let (divisor, mean) = if kind == TensorType::Q4_K {
-                (258.0, 7.5)
-            } else {
-                (527.0, 15.5)
-            };
-            put(block, 0, spread / divisor);
-            put(block, 2, spread / divisor * mean);
-        }
-        TensorType::Q6_K => put(block, 208, spread / 1366.0),
-        // The scale is two to the power of this byte less 128, for values of 0 to 12.
-        TensorType::MXFP4 => {
-            block[0] = ((spread / 5.85).to_bits() >> 23) as u8 + 1 + (block[0] & 1)
-        }
-        _ => panic!("{kind} weights cannot be generated"),
     }
 }
 
