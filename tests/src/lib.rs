@@ -19,7 +19,7 @@ pub use process::{
     Output, Running, binary, can_lock, descriptors, heap_memory, is_alive, peak_memory, run,
     signal, vm_lck, wait_for, wait_within,
 };
-pub use real::{GRANITE, SMOLLM2, real_model};
+pub use real::{GRANITE, I_QUANTS, SMOLLM2, Types, real_model, real_model_in};
 pub use wire::{Flaw, Wire};
 
 pub const MIB: u64 = 1 << 20;

@@ -1,5 +1,6 @@
 //! Quantises a GGUF file with the engine.
 
+use std::ffi::CString;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -39,6 +40,60 @@ impl Quant {
     pub fn name(self) -> &'static str {
         self.name
     }
+
+    /// As [`quantize`], but some tensors get a type of their own. Each comes as its name, its type,
+    /// and the importance of each of its columns, for one expert after another.
+    pub fn quantize_except(
+        self,
+        input: &Path,
+        output: &Path,
+        tensors: &[(&str, sys::ggml_type, Vec<f32>)],
+    ) -> Result<()> {
+        init();
+        let (from, to) = (c_path(input)?, c_path(output)?);
+        let c_text = |text: &str| {
+            CString::new(text).map_err(|_| Error(format!("{text:?} holds a NUL byte")))
+        };
+        let (mut texts, mut types, mut importances) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, kind, importance) in tensors {
+            let pattern = c_text(&format!("^{}$", name.replace('.', r"\.")))?;
+            let name = c_text(name)?;
+            types.push(sys::llama_model_tensor_override {
+                pattern: pattern.as_ptr(),
+                type_: *kind,
+            });
+            importances.push(sys::llama_model_imatrix_data {
+                name: name.as_ptr(),
+                data: importance.as_ptr(),
+                size: importance.len(),
+            });
+            texts.extend([pattern, name]);
+        }
+        // Each list ends with a null name.
+        types.push(Default::default());
+        importances.push(Default::default());
+        // SAFETY: the paths, the parameters and all that those point to outlive the call, which
+        // catches its own exceptions.
+        let status = unsafe {
+            let mut parameters = sys::llama_model_quantize_params {
+                ftype: self.file_type,
+                // The default of 8 GiB would be taken from models that are being served.
+                max_buf_size: 256 << 20,
+                ..sys::llama_model_quantize_default_params()
+            };
+            // Even an empty importance matrix changes which types the engine picks.
+            if !tensors.is_empty() {
+                parameters.tt_overrides = types.as_ptr();
+                parameters.imatrix = importances.as_ptr();
+            }
+            sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &parameters)
+        };
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(failure(format_args!("cannot quantise to {}", self.name)))
+        }
+    }
 }
 
 impl FromStr for Quant {
@@ -61,21 +116,5 @@ impl FromStr for Quant {
 
 /// Writes `output` from the unquantised `input`, on every core.
 pub fn quantize(input: &Path, output: &Path, quant: Quant) -> Result<()> {
-    init();
-    let (from, to) = (c_path(input)?, c_path(output)?);
-    // SAFETY: both paths and the parameters outlive the call, which catches its own exceptions.
-    let status = unsafe {
-        let parameters = sys::llama_model_quantize_params {
-            ftype: quant.file_type,
-            // The default of 8 GiB would be taken from models that are being served.
-            max_buf_size: 256 << 20,
-            ..sys::llama_model_quantize_default_params()
-        };
-        sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &parameters)
-    };
-    if status == 0 {
-        Ok(())
-    } else {
-        Err(failure(format_args!("cannot quantise to {}", quant.name)))
-    }
+    quant.quantize_except(input, output, &[])
 }

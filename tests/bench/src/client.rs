@@ -9,6 +9,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Map, Value, json};
 
+use crate::Result;
 use crate::model::Model;
 use crate::server::{MODEL_NAME, PARALLEL};
 
@@ -27,6 +28,11 @@ pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
         .collect()
 }
 
+/// What one conversation holds by the end of [`Client::at_depth`].
+pub fn tokens_at_depth(depth: usize, decoded: usize) -> usize {
+    depth + PREFILL_TOKENS + SUFFIX_TOKENS + decoded + 1
+}
+
 pub struct Client<'m> {
     pub socket: Socket,
     pub model: &'m Model,
@@ -39,6 +45,13 @@ struct Timed {
     first: f64,
     last: f64,
     cached_tokens: usize,
+    tokens: usize,
+}
+
+impl Timed {
+    fn decode_rate(&self) -> f64 {
+        (self.tokens - 1) as f64 / (self.last - self.first)
+    }
 }
 
 impl Client<'_> {
@@ -64,6 +77,7 @@ impl Client<'_> {
             first: events[0].0,
             last: *last,
             cached_tokens: cached.expect("a count of cached tokens") as usize,
+            tokens,
         }
     }
 
@@ -83,8 +97,7 @@ impl Client<'_> {
 
     /// Tokens a second, from the first token to the last.
     pub fn decode(&self, tokens: usize) -> f64 {
-        let timed = self.complete(self.question(0), tokens + 1);
-        tokens as f64 / (timed.last - timed.first)
+        self.complete(self.question(0), tokens + 1).decode_rate()
     }
 
     /// Tokens a second, of a prompt that the server has not seen.
@@ -92,6 +105,26 @@ impl Client<'_> {
         let prompt = random_tokens(self.model, PREFILL_TOKENS, 2 * self.round);
         let timed = self.complete(json!(prompt), 1);
         (PREFILL_TOKENS - timed.cached_tokens) as f64 / timed.first
+    }
+
+    /// Prefill and then decode, in tokens a second, after `depth` tokens of context. Each prompt
+    /// extends all of the last, since a recurrent state cannot be cut back to a shorter prefix.
+    pub fn at_depth(&self, depth: usize, tokens: usize) -> Result<(f64, f64)> {
+        let (prefilled, whole) = (
+            depth + PREFILL_TOKENS,
+            depth + PREFILL_TOKENS + SUFFIX_TOKENS,
+        );
+        let text = random_tokens(self.model, whole, 2 * self.round);
+        let extend = |held: usize, length: usize, tokens| {
+            let timed = self.complete(json!(text[..length]), tokens);
+            match timed.cached_tokens {
+                reused if reused == held => Ok(timed),
+                reused => Err(format!("it reused {reused} tokens of a prefix of {held}")),
+            }
+        };
+        self.complete(json!(text[..depth]), 1);
+        let prefill = PREFILL_TOKENS as f64 / extend(depth, prefilled, 1)?.first;
+        Ok((prefill, extend(prefilled, whole, tokens + 1)?.decode_rate()))
     }
 
     /// Tokens a second of all clients together, their short prompts included in the time.

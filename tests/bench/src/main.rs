@@ -7,6 +7,7 @@ mod machine;
 mod model;
 mod scale;
 mod server;
+mod shapes;
 mod table;
 
 use std::process::ExitCode;

@@ -5,35 +5,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use berth_store::ModelFiles;
-use berth_test_models::{Spec, TensorType};
+use berth_test_models::Spec;
 
 use crate::Result;
+use crate::server::PARALLEL;
 
-pub const QWEN_LAYERS: u32 = 48;
+const CONTEXT: usize = 4096;
 
-/// Qwen3-30B-A3B's sizes. As in Q4_K_M, half of the down matrices are Q6_K.
-pub fn qwen_shape(layers: u32) -> Spec {
-    let finer = (0..layers).step_by(2);
-    Spec {
-        layers,
-        width: 2048,
-        heads: 32,
-        kv_heads: 4,
-        head_size: 128,
-        ffn: 768,
-        experts: 128,
-        experts_used: 8,
-        skew: 3.0,
-        context: 40_960,
-        vocabulary: 151_936,
-        weights: TensorType::Q4_K,
-        down_weights: finer.map(|layer| (layer, TensorType::Q6_K)).collect(),
-        ..Spec::moe()
-    }
-}
-
+#[derive(Clone)]
 pub struct Model {
     pub path: PathBuf,
+    /// What a server is given for all of its parallel requests together, in tokens.
+    pub context: usize,
     /// Its weights are random, and its tokenizer is that of the test models.
     pub generated: bool,
     pub bytes: u64,
@@ -62,6 +45,7 @@ impl Model {
             .checked_div(count("expert_count").unwrap_or(0));
         Ok(Self {
             path: std::path::absolute(files.path())?,
+            context: CONTEXT,
             generated: files.metadata().str("general.name") == Some("generated"),
             bytes: files.bytes(),
             expert_bytes,
@@ -74,17 +58,35 @@ impl Model {
 
     /// Writes the file unless an earlier run has.
     pub fn generate(spec: &Spec, folder: &Path) -> Result<Self> {
+        let experts = spec.expert_weights.map(|mix| format!("-with-{mix}"));
         let name = format!(
-            "moe-{}-{}-wide-{}-layers-{}-of-{}.gguf",
-            spec.weights, spec.width, spec.layers, spec.experts_used, spec.experts
+            "{:?}-{}{}-{}-wide-{}-layers-{}-of-{}.gguf",
+            spec.family,
+            spec.weights,
+            experts.unwrap_or_default(),
+            spec.width,
+            spec.layers,
+            spec.experts_used,
+            spec.experts
         );
-        let path = folder.join(name);
+        let path = folder.join(name.replace('/', "-").to_lowercase());
         if !path.exists() {
             eprintln!("Generating {}", path.display());
             fs::create_dir_all(folder)?;
             fs::rename(spec.write(path.with_extension("part")), &path)?;
         }
         Self::open(&path)
+    }
+
+    /// With room for a conversation of this many tokens. Unless its cache is unified, the peer
+    /// gives each parallel request an equal share of the context.
+    pub fn with_room_for(&self, tokens: usize) -> Self {
+        Self {
+            context: self
+                .context
+                .max(PARALLEL * (tokens + 1).next_multiple_of(256)),
+            ..self.clone()
+        }
     }
 
     /// So that no server pays for pages that the one before it pushed out.
@@ -99,6 +101,8 @@ impl Model {
 
 #[cfg(test)]
 mod tests {
+    use berth_test_models::TensorType;
+
     use super::*;
 
     #[test]

@@ -17,7 +17,6 @@ use crate::model::Model;
 
 pub const MODEL_NAME: &str = "bench";
 pub const PARALLEL: usize = 4;
-const CONTEXT: usize = 4096;
 const LONGEST_LOAD: Duration = Duration::from_secs(600);
 
 pub const ON_THE_HOST: &str = "policies.bench = { dense = [\"host\"], hot = [] }";
@@ -34,10 +33,10 @@ pub struct Berth(Daemon);
 impl Berth {
     /// `config` is lines of dotted keys, which must make the policy `bench`.
     pub fn start(model: &Model, threads: u32, config: &str) -> Self {
-        let path = json!(model.path);
+        let (path, context) = (json!(model.path), model.context);
         let keys = format!(
             "path = {path}\npolicy = \"bench\"\nthreads = {threads}\n\
-             context = {CONTEXT}\nparallel = {PARALLEL}"
+             context = {context}\nparallel = {PARALLEL}"
         );
         let line = |key| format!("\nmodels.{MODEL_NAME}.{key}");
         let keys: String = keys.lines().map(line).collect();
@@ -78,8 +77,9 @@ impl Peer {
         let log = File::create(folder.path().join("log"))?;
         // Its trial fit, its warm-up and its copies of old prompts would cost it time and memory.
         let common = format!(
-            "--threads {threads} --ctx-size {CONTEXT} --parallel {PARALLEL} \
-             --fit off --no-warmup --cache-ram 0 --offline"
+            "--threads {threads} --ctx-size {} --parallel {PARALLEL} \
+             --fit off --no-warmup --cache-ram 0 --offline",
+            model.context
         );
         let mut command = Command::new(program);
         command.arg("--model").arg(&model.path);

@@ -31,7 +31,7 @@ pub fn percent(share: f64) -> String {
 pub fn row(label: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let cell = |text: &str| format!(" {text:>14}");
     let cells: String = cells.into_iter().map(|text| cell(text.as_ref())).collect();
-    format!("{label:<38}{cells}")
+    format!("{label:<44}{cells}")
 }
 
 #[cfg(test)]

@@ -10,8 +10,9 @@ use berth_test_models::{Spec, TensorType};
 use berth_tests::Lent;
 use clap::{Args, ValueEnum, value_parser};
 
-use crate::model::{Model, QWEN_LAYERS, qwen_shape};
+use crate::model::Model;
 use crate::server::Berth;
+use crate::shapes::{QWEN_LAYERS, qwen_shape};
 use crate::{Result, machine};
 
 const SMALL_LAYERS: u32 = 4;
@@ -104,7 +105,7 @@ fn small_shape(layers: u32) -> Spec {
 fn shallow(shape: fn(u32) -> Spec) -> Spec {
     Spec {
         weights: TensorType::F16,
-        expert_weights: Some(TensorType::Q4_K),
+        expert_weights: Some(TensorType::Q4_K.into()),
         vocabulary: SMALL_VOCABULARY,
         ..shape(2)
     }

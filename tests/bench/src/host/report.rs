@@ -2,12 +2,12 @@
 
 use berth_api::size_text;
 
-use super::{Contender, Measure, Setting};
+use super::{Case, Contender, Measure, Setting, best};
 use crate::model::Model;
 use crate::table::{median, percent, row, summary};
 
 impl Measure {
-    fn label(self) -> &'static str {
+    pub(super) fn label(self) -> &'static str {
         match self {
             Self::Decode => "Decode, tokens/s",
             Self::Prefill => "Prefill, tokens/s",
@@ -19,31 +19,23 @@ impl Measure {
     }
 }
 
-impl Contender {
-    fn median(&self, measure: Measure) -> f64 {
-        median(&self.figures[&measure])
-    }
-}
-
-pub fn progress(model: &str, round: u64, contender: &Contender, figures: &[(Measure, f64)]) {
+pub fn progress(case: &Case, round: u64, contender: &Contender, figures: &[(Measure, f64)]) {
     let figures: Vec<_> = (figures.iter())
         .map(|(measure, figure)| format!("{}: {figure:.1}", measure.label()))
         .collect();
     let (round, name) = (round + 1, contender.name());
-    eprintln!("{model}, round {round}, {name:<9}  {}", figures.join("; "));
+    eprintln!("{case}, round {round}, {name:<9}  {}", figures.join("; "));
 }
 
-fn best<'c>(peers: &[&'c Contender], measure: Measure) -> Option<&'c Contender> {
-    let merit = |peer: &Contender| match measure {
-        Measure::Decode | Measure::Prefill | Measure::Clients => peer.median(measure),
-        Measure::Prefix | Measure::Load | Measure::Memory => -peer.median(measure),
-    };
-    (peers.iter().copied()).max_by(|a, b| merit(a).total_cmp(&merit(b)))
+/// Of its decode, if the bandwidth was measured.
+pub fn bandwidth_share(contender: &Contender, model: &Model, bandwidth: &[f64]) -> Option<f64> {
+    (!bandwidth.is_empty())
+        .then(|| contender.median(Measure::Decode) * model.token_bytes as f64 / median(bandwidth))
 }
 
 /// berth is the first contender.
-pub fn print(name: &str, model: &Model, contenders: &[Contender], bandwidth: &[f64]) {
-    let berth = &contenders[0];
+pub fn print(case: &Case, model: &Model, contenders: &[Contender], bandwidth: &[f64]) {
+    let (berth, best) = (&contenders[0], |measure| best(&contenders[1..], measure));
     let peers: Vec<_> = (contenders[1..].iter())
         .filter(|peer| peer.failure.is_none())
         .collect();
@@ -58,23 +50,20 @@ pub fn print(name: &str, model: &Model, contenders: &[Contender], bandwidth: &[f
 
     let heads = ["berth", "peer", "berth / peer", "peer's setting"];
     let heads = &heads[..if peers.is_empty() { 1 } else { heads.len() }];
-    let title = format!("{name}, {}", size_text(model.bytes));
+    let title = format!("{case}, {}", size_text(model.bytes));
     println!("\n{}", row(&title, heads));
     for &measure in berth.figures.keys() {
-        against(measure.label(), measure, best(&peers, measure));
+        against(measure.label(), measure, best(measure));
     }
     let usual = (peers.iter().copied()).find(|peer| peer.setting == Some(Setting::Flash));
     if berth.figures.contains_key(&Measure::Memory) && usual.is_some() {
         against("  with the peer's default loading", Measure::Memory, usual);
     }
-    if berth.figures.contains_key(&Measure::Decode) {
-        let fastest = best(&peers, Measure::Decode);
-        let share = |contender: &Contender| {
-            percent(
-                contender.median(Measure::Decode) * model.token_bytes as f64 / median(bandwidth),
-            )
-        };
-        let shares = [Some(berth), fastest].into_iter().flatten().map(share);
+    if !bandwidth.is_empty() {
+        let shares = [Some(berth), best(Measure::Decode)].into_iter().flatten();
+        let shares = shares
+            .filter_map(|each| bandwidth_share(each, model, bandwidth))
+            .map(percent);
         println!("{}", row("Decode, share of read bandwidth", shares));
         let gigabytes: Vec<_> = bandwidth.iter().map(|bytes| bytes / 1e9).collect();
         println!(
