@@ -1,7 +1,7 @@
 //! The heavy operations of dense layers on the host, which berth's kernels take over as well.
 
 use berth_ggml::sys;
-use berth_kernels::{Attention, Heads, Kernels, Projection};
+use berth_kernels::{Attention, Cache, Heads, Kernels, Projection};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::recipe::format;
@@ -62,11 +62,18 @@ fn on_host(tensor: Tensor, usage: Option<sys::ggml_backend_buffer_usage>) -> boo
     }
 }
 
+/// Rows of floats, however far apart.
+fn has_float_rows(tensor: Tensor) -> bool {
+    tensor.kind() == sys::GGML_TYPE_F32
+        && tensor.stride(0) == size_of::<f32>()
+        && tensor.size(3) == 1
+}
+
+/// The weight is one matrix, or one for each head of the input, as in latent attention.
 fn is_product(matrix: Tensor, input: Tensor) -> bool {
-    (matrix.op() == sys::GGML_OP_NONE
-        && on_host(matrix, Some(sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS)))
-        && (format(matrix.kind()).is_some() && matrix.size(2) * matrix.size(3) == 1)
-        && input.is_dense_f32()
+    (matrix.is_view() && on_host(matrix, Some(sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS)))
+        && (format(matrix.kind()).is_some() && matrix.is_contiguous() && matrix.size(3) == 1)
+        && has_float_rows(input)
 }
 
 fn has_row_factors(rows: Tensor, factors: Tensor) -> bool {
@@ -74,7 +81,7 @@ fn has_row_factors(rows: Tensor, factors: Tensor) -> bool {
         && (1..4).all(|dimension| rows.size(dimension) == factors.size(dimension))
 }
 
-/// The plain kind: a 16-bit cache, one mask for all heads, and no position bias or soft cap.
+/// The usual kind: one mask for all heads, and no position bias.
 fn is_plain_attention(node: Tensor) -> bool {
     let [
         Some(queries),
@@ -87,19 +94,17 @@ fn is_plain_attention(node: Tensor) -> bool {
     else {
         return false;
     };
-    let has_rows = |tensor: Tensor, kind, bytes| {
-        tensor.kind() == kind && tensor.stride(0) == bytes && tensor.size(3) == 1
+    let is_cache = |tensor: Tensor| {
+        let format = format(tensor.kind()).filter(|format| Cache::FORMATS.contains(format));
+        format.is_some_and(|format| tensor.stride(0) == format.block().1)
+            && (on_host(tensor, None) && tensor.size(2) == keys.size(2) && tensor.size(3) == 1)
     };
-    let [_scale, position_bias, soft_cap, ..] = node.info().op_params;
-    (position_bias == 0 && soft_cap == 0 && on_host(keys, None) && on_host(values, None))
-        && has_rows(queries, sys::GGML_TYPE_F32, 4)
-        && [keys, values, mask]
-            .into_iter()
-            .all(|tensor| has_rows(tensor, sys::GGML_TYPE_F16, 2))
-        && [keys, values]
-            .into_iter()
-            .all(|tensor| tensor.size(0).is_multiple_of(8) && tensor.size(2) == keys.size(2))
-        && (mask.size(2) == 1 && sinks.is_none_or(Tensor::is_dense_f32))
+    let [_scale, position_bias, ..] = node.info().op_params;
+    (position_bias == 0 && has_float_rows(queries) && is_cache(keys) && is_cache(values))
+        && (mask.kind() == sys::GGML_TYPE_F16
+            && mask.is_contiguous()
+            && mask.size(2) * mask.size(3) == 1)
+        && sinks.is_none_or(Tensor::is_dense_f32)
 }
 
 /// # Safety
@@ -139,32 +144,35 @@ impl Operation {
             return;
         }
         let source = |index| node.source(index).expect("it was checked");
+        let format_of = |index| format(source(index).kind()).expect("it was checked");
         // SAFETY: the accelerator's tensors all lie on the host, and a result shares no memory with
         // a source, unless it is wholly in the place of the rows that it scales.
         unsafe {
             let output = cast_slice_mut(node.host_bytes_mut());
             match self {
                 Self::Product(_) => {
-                    let matrix = Projection {
-                        format: format(source(0).kind()).expect("it was checked"),
-                        weights: source(0).host_bytes(),
-                        columns: source(0).size(0),
-                        rows: source(0).size(1),
-                        first_row: 0,
-                        biases: None,
-                        scales: None,
-                    };
-                    kernels.take_input(&matrix, cast_slice(source(1).host_bytes()));
-                    kernels.multiply(&matrix, output);
+                    let (matrix, weights) = (source(0), source(0).host_bytes());
+                    let matrices =
+                        Projection::plain(format_of(0), weights, matrix.size(0), matrix.size(1));
+                    kernels.multiply(&matrices, heads(source(1)), output);
                 }
                 Self::Attention(_) => {
+                    let [scale, _, soft_cap, ..] = node
+                        .info()
+                        .op_params
+                        .map(|bits| f32::from_bits(bits as u32));
+                    let cache = |index| Cache {
+                        format: format_of(index),
+                        heads: heads(source(index)),
+                    };
                     let attention = Attention {
                         queries: heads(source(0)),
-                        keys: heads(source(1)),
-                        values: heads(source(2)),
+                        keys: cache(1),
+                        values: cache(2),
                         mask: cast_slice(source(3).host_bytes()),
                         mask_stride: source(3).stride(1) / size_of::<u16>(),
-                        scale: f32::from_bits(node.info().op_params[0] as u32),
+                        scale,
+                        soft_cap: (soft_cap != 0.0).then_some(soft_cap),
                         sinks: node.source(4).map(|sinks| cast_slice(sinks.host_bytes())),
                     };
                     kernels.attend(&attention, output);

@@ -115,11 +115,11 @@ impl Dispatcher {
         }
         if home.is_none() && shares.host.len() == grid.cells() {
             let start = Instant::now();
-            match self.kernels.as_mut().zip(region.recipe) {
+            match self.kernels.as_mut().zip(region.recipe.as_ref()) {
                 // SAFETY: without a home both lie on the host, and the scheduler leaves them to us. They
                 // may overlap, so the input is let go before the output is taken.
                 Some((kernels, recipe)) => unsafe {
-                    kernels.take_input(&recipe.layer().gate, cast_slice(region.input.host_bytes()));
+                    kernels.take_input(&recipe.layer(), cast_slice(region.input.host_bytes()));
                     let (rows, output) = (
                         shares.host.iter().map(|pair| (pair.row, pair.slot)),
                         region.output.host_bytes_mut(),
@@ -209,9 +209,9 @@ impl Dispatcher {
 
     /// `pairs` are in the order of their rows.
     fn compute_on_host(&mut self, work: &mut Work, pairs: &mut [Pair]) -> Result<()> {
-        if let Some((kernels, recipe)) = self.kernels.as_mut().zip(work.region.recipe) {
+        if let Some((kernels, recipe)) = self.kernels.as_mut().zip(work.region.recipe.as_ref()) {
             let rows = pairs.iter().map(|pair| (pair.row, pair.slot));
-            kernels.take_input(&recipe.layer().gate, cast_slice(work.input));
+            kernels.take_input(&recipe.layer(), cast_slice(work.input));
             kernels.run(
                 &recipe.layer(),
                 rows,

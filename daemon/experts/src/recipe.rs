@@ -1,7 +1,10 @@
 //! Recognises the programs that berth's own host kernels can run. Any other is replayed on ggml's.
 
+use std::ffi::CStr;
+use std::sync::Once;
+
 use berth_ggml::sys;
-use berth_kernels::{Activation, Format, Instructions, Layer, Projection};
+use berth_kernels::{Activation, Format, Instructions, Layer, Projection, Value};
 
 use crate::region::{Action, Operand, Program};
 use crate::tensor::Tensor;
@@ -10,7 +13,7 @@ use crate::tensor::Tensor;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum HostKernels {
-    /// berth's, for the types and activations that they cover.
+    /// berth's, for the types that they cover.
     #[default]
     Berth,
     /// ggml's, which give the plain engine's logits bit for bit.
@@ -37,32 +40,31 @@ struct Ingredients {
     scales: Option<Tensor>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Recipe {
-    gate: Ingredients,
+    gate: Option<Ingredients>,
     up: Ingredients,
     activation: Activation,
     down: Ingredients,
 }
 
 pub(crate) fn format(kind: sys::ggml_type) -> Option<Format> {
-    match kind {
-        sys::GGML_TYPE_Q4_K => Some(Format::Q4K),
-        sys::GGML_TYPE_Q5_K => Some(Format::Q5K),
-        sys::GGML_TYPE_Q6_K => Some(Format::Q6K),
-        sys::GGML_TYPE_Q8_0 => Some(Format::Q8_0),
-        sys::GGML_TYPE_MXFP4 => Some(Format::Mxfp4),
-        _ => None,
-    }
+    // SAFETY: ggml gives a static C string for each of its types.
+    let name = (kind < sys::GGML_TYPE_COUNT)
+        .then(|| unsafe { CStr::from_ptr(sys::ggml_type_name(kind)) })?;
+    Format::named(name.to_str().ok()?)
 }
 
 struct Reader<'p> {
     program: &'p Program,
     parts: &'p [Tensor],
+    /// The projections of the input, in the order in which the activation meets them.
+    inputs: Vec<(Operand, Ingredients)>,
+    activation: Activation,
 }
 
-impl Reader<'_> {
-    fn action(&self, operand: Operand) -> Option<&Action> {
+impl<'p> Reader<'p> {
+    fn action(&self, operand: Operand) -> Option<&'p Action> {
         match operand {
             Operand::Step(step) => Some(&self.program.steps[step].action),
             _ => None,
@@ -117,35 +119,109 @@ impl Reader<'_> {
             .all(Tensor::is_dense_f32)
             .then_some((ingredients, input))
     }
+
+    /// Adds the steps that lead from the input's projections to `result`.
+    fn value(&mut self, result: Operand) -> Option<Value> {
+        if let Some((ingredients, Operand::Input)) = self.projection(result) {
+            let known = self.inputs.iter().position(|(known, _)| *known == result);
+            let index = known.unwrap_or_else(|| {
+                self.inputs.push((result, ingredients));
+                self.inputs.len() - 1
+            });
+            // The kernels treat both alike, but a lone one has to be up.
+            return [Activation::UP, Activation::GATE].get(index).copied();
+        }
+        let Action::Compute {
+            op,
+            parameters,
+            operands,
+        } = self.action(result)?
+        else {
+            return None;
+        };
+        let values: Vec<Value> = operands
+            .iter()
+            .map(|&operand| self.value(operand))
+            .collect::<Option<_>>()?;
+        let (steps, kind) = (&mut self.activation, parameters[0] as u32);
+        let float = |index: usize| f32::from_bits(parameters[index] as u32);
+        Some(match (*op, &values[..]) {
+            (sys::GGML_OP_MUL, &[x, y]) => steps.multiply(x, y),
+            (sys::GGML_OP_SQR, &[x]) => steps.multiply(x, x),
+            (sys::GGML_OP_SCALE, &[x]) => steps.affine(x, float(0), float(1)),
+            (sys::GGML_OP_CLAMP, &[x]) => steps.clamp(x, float(0), float(1)),
+            (sys::GGML_OP_UNARY, &[x]) => match kind {
+                sys::GGML_UNARY_OP_RELU => steps.relu(x),
+                sys::GGML_UNARY_OP_SILU => steps.silu(x),
+                sys::GGML_UNARY_OP_GELU => steps.gelu(x),
+                sys::GGML_UNARY_OP_TANH => steps.tanh(x),
+                sys::GGML_UNARY_OP_SIGMOID => steps.sigmoid(x),
+                _ => return None,
+            },
+            // The second parameter says whether gate and up are swapped.
+            (sys::GGML_OP_GLU, &[gate, up]) if parameters[1] == 0 => {
+                let (alpha, limit) = (float(2), float(3));
+                let mut clamped = || {
+                    (
+                        steps.clamp(gate, f32::NEG_INFINITY, limit),
+                        steps.clamp(up, -limit, limit),
+                    )
+                };
+                let (gate, up) = match kind {
+                    sys::GGML_GLU_OP_REGLU => (steps.relu(gate), up),
+                    sys::GGML_GLU_OP_SWIGLU => (steps.silu(gate), up),
+                    sys::GGML_GLU_OP_GEGLU => (steps.gelu(gate), up),
+                    sys::GGML_GLU_OP_SWIGLU_CLAMP => {
+                        let (gate, up) = clamped();
+                        (steps.silu(gate), up)
+                    }
+                    sys::GGML_GLU_OP_SWIGLU_OAI => {
+                        let (gate, up) = clamped();
+                        (steps.swish(gate, alpha), steps.affine(up, 1.0, 1.0))
+                    }
+                    _ => return None,
+                };
+                steps.multiply(gate, up)
+            }
+            _ => return None,
+        })
+    }
 }
 
 impl Recipe {
     /// `parts` are the layer's tensors on the host.
     pub(crate) fn of(program: &Program, parts: &[Tensor]) -> Option<Self> {
-        let reader = Reader { program, parts };
+        let recipe = Self::read(program, parts);
+        // A plan goes by the types alone, so it has promised berth's kernels.
+        if recipe.is_none() && parts.iter().all(|part| format(part.kind()).is_some()) {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                tracing::warn!(
+                    "berth has no kernel for this model's activation, so its experts run on ggml's"
+                )
+            });
+        }
+        recipe
+    }
+
+    fn read(program: &Program, parts: &[Tensor]) -> Option<Self> {
+        let mut reader = Reader {
+            program,
+            parts,
+            inputs: Vec::new(),
+            activation: Activation::default(),
+        };
         let (down, hidden) =
             reader.projection(Operand::Step(program.steps.len().checked_sub(1)?))?;
-        // The second parameter says whether gate and up are swapped.
-        let (&[kind, 0, alpha, limit, ..], &[gate, up]) =
-            reader.operation(hidden, sys::GGML_OP_GLU)?
-        else {
-            return None;
-        };
-        let [alpha, limit] = [alpha, limit].map(|bits| f32::from_bits(bits as u32));
-        let activation = match kind as sys::ggml_glu_op {
-            sys::GGML_GLU_OP_SWIGLU => Activation::SwiGlu,
-            sys::GGML_GLU_OP_SWIGLU_OAI => Activation::ClampedSwiGlu { alpha, limit },
-            _ => return None,
-        };
-        let ((gate, Operand::Input), (up, Operand::Input)) =
-            (reader.projection(gate)?, reader.projection(up)?)
-        else {
-            return None;
-        };
+        reader.value(hidden)?;
+        let mut inputs = reader
+            .inputs
+            .into_iter()
+            .map(|(_, ingredients)| ingredients);
         let recipe = Self {
-            gate,
-            up,
-            activation,
+            up: inputs.next()?,
+            gate: inputs.next(),
+            activation: reader.activation,
             down,
         };
         (recipe.layer().is_supported() && down.matrix.size(1) == program.output_width())
@@ -154,9 +230,9 @@ impl Recipe {
 
     pub(crate) fn layer(&self) -> Layer<'_> {
         Layer {
-            gate: self.gate.projection(),
+            gate: self.gate.as_ref().map(Ingredients::projection),
             up: self.up.projection(),
-            activation: self.activation,
+            activation: &self.activation,
             down: self.down.projection(),
         }
     }

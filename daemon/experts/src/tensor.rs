@@ -71,9 +71,13 @@ impl Tensor {
         unsafe { sys::ggml_nbytes(self.raw()) }
     }
 
-    pub(crate) fn is_dense_f32(self) -> bool {
+    pub(crate) fn is_contiguous(self) -> bool {
         // SAFETY: the tensor is live.
-        unsafe { (*self.raw()).type_ == sys::GGML_TYPE_F32 && sys::ggml_is_contiguous(self.raw()) }
+        unsafe { sys::ggml_is_contiguous(self.raw()) }
+    }
+
+    pub(crate) fn is_dense_f32(self) -> bool {
+        self.kind() == sys::GGML_TYPE_F32 && self.is_contiguous()
     }
 
     pub(crate) fn address(self) -> usize {

@@ -76,7 +76,7 @@ fn time(
         .collect();
     let start = Instant::now();
     for experts in &choices {
-        kernels.take_input(&layer.gate, &input);
+        kernels.take_input(layer, &input);
         kernels.run(
             layer,
             experts.iter().copied().enumerate(),
@@ -91,7 +91,7 @@ fn time(
         .sum();
     (
         seconds,
-        (distinct * 3 * layer.gate.format.row_bytes(WIDTH * HIDDEN)) as f64,
+        (distinct * 3 * layer.up.format.row_bytes(WIDTH * HIDDEN)) as f64,
     )
 }
 
@@ -104,37 +104,33 @@ fn main() {
     let threads = arguments.first().map_or_else(every_core, |count| {
         count.parse().expect("a number of threads")
     });
-    let wanted =
-        |format: &Format| arguments.len() < 2 || arguments.contains(&format!("{format:?}"));
+    let wanted = |format: &Format| {
+        arguments.len() < 2
+            || arguments
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(format.name()))
+    };
     let random = &mut SmallRng::seed_from_u64(0);
 
     println!("{threads} threads, medians of {ROUNDS}");
     println!(
         "| Instructions | Format | Read, GB/s | 1 token, GB/s | Of read | 4 tokens, GB/s | 128 tokens, GMAC/s |"
     );
-    for format in Format::ALL.into_iter().filter(wanted) {
+    for format in Format::ALL.iter().copied().filter(wanted) {
         let matrices = [(); 3].map(|()| {
             blocks::random(format, PER_LAYER * WIDTH * HIDDEN, 0.05, random).repeat(LAYERS)
         });
-        let projection = |index: usize, columns, rows| Projection {
-            format,
-            weights: &matrices[index],
-            columns,
-            rows,
-            first_row: 0,
-            biases: None,
-            scales: None,
+        let projection = |index: usize, columns, rows| {
+            Projection::plain(format, &matrices[index], columns, rows)
         };
-        let (gate, up, down) = (
-            projection(0, WIDTH, HIDDEN),
-            projection(1, WIDTH, HIDDEN),
-            projection(2, HIDDEN, WIDTH),
-        );
+        let mut activation = Activation::default();
+        let gate = activation.silu(Activation::GATE);
+        activation.multiply(gate, Activation::UP);
         let layer = Layer {
-            gate,
-            up,
-            activation: Activation::SwiGlu,
-            down,
+            gate: Some(projection(0, WIDTH, HIDDEN)),
+            up: projection(1, WIDTH, HIDDEN),
+            activation: &activation,
+            down: projection(2, HIDDEN, WIDTH),
         };
         for instructions in Instructions::available() {
             let kernels = &mut Kernels::new(instructions, threads);
@@ -164,8 +160,9 @@ fn main() {
             let [read, one, share, four, batch] = [0, 1, 2, 3, 4]
                 .map(|column| median(rounds.iter().map(|round| round[column]).collect()));
             println!(
-                "| {} | {format:?} | {read:.1} | {one:.1} | {share:.0}% | {four:.1} | {batch:.0} |",
-                instructions.name()
+                "| {} | {} | {read:.1} | {one:.1} | {share:.0}% | {four:.1} | {batch:.0} |",
+                instructions.name(),
+                format.name()
             );
         }
     }

@@ -1,68 +1,113 @@
-//! What joins gate and up, in plain arithmetic that the compiler turns into vector code.
+//! What joins gate and up. Every activation is a short list of four kinds of step, so a new one
+//! needs no kernel of its own.
 
-use crate::quantized::{GROUP, ROUNDER};
+use crate::input::GROUP;
+use crate::product::Products;
+use crate::simd::{Floats, Simd, compiled};
+
+/// More than any activation needs.
+const MOST_VALUES: usize = 24;
+
+/// A value in an [`Activation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    /// `silu(gate) * up`
-    SwiGlu,
-    /// That of gpt-oss: both are clamped, the sigmoid is steeper by `alpha`, and `up` gains 1.
-    ClampedSwiGlu { alpha: f32, limit: f32 },
+enum Step {
+    Sigmoid(Value),
+    Clamp(Value, f32, f32),
+    Affine(Value, f32, f32),
+    Multiply(Value, Value),
 }
+
+/// A function of gate and up. Each method adds to it, and the last value made is its result.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Activation(Vec<Step>);
 
 impl Activation {
-    /// Leaves the result in `gate`.
-    #[inline(always)]
-    pub(crate) fn apply(self, gate: &mut [f32; GROUP], up: &[f32; GROUP]) {
-        match self {
-            Self::SwiGlu => {
-                for (gate, up) in gate.iter_mut().zip(up) {
-                    *gate = *gate / (1.0 + exp(-*gate)) * up;
-                }
-            }
-            Self::ClampedSwiGlu { alpha, limit } => {
-                for (gate, &up) in gate.iter_mut().zip(up) {
-                    let clamped = clamp(*gate, f32::NEG_INFINITY, limit);
-                    *gate =
-                        clamped / (1.0 + exp(-alpha * clamped)) * (clamp(up, -limit, limit) + 1.0);
-                }
-            }
-        }
+    pub const GATE: Value = Value(0);
+    pub const UP: Value = Value(1);
+
+    fn push(&mut self, step: Step) -> Value {
+        self.0.push(step);
+        Value(self.0.len() + 1)
     }
-}
 
-/// As `f32::clamp`, without its panic, which would keep the loops from being vectorised.
-#[inline(always)]
-fn clamp(value: f32, low: f32, high: f32) -> f32 {
-    let raised = if value < low { low } else { value };
-    if raised > high { high } else { raised }
-}
-
-/// As a power of two times a Taylor series, which is exact to about a unit in the last place.
-#[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
-    use std::f32::consts::{LN_2, LOG2_E};
-    /// What `LN_2` lacks of the true value.
-    const LN_2_REST: f32 = -1.904_654_3e-9;
-
-    let x = clamp(x, -87.0, 87.0);
-    let shifted = x.mul_add(LOG2_E, ROUNDER);
-    let power = shifted - ROUNDER;
-    let rest = power.mul_add(-LN_2_REST, power.mul_add(-LN_2, x));
-    let mut series: f32 = 1.0 / 5040.0;
-    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = series.mul_add(rest, 1.0 / factorial);
+    pub fn sigmoid(&mut self, x: Value) -> Value {
+        self.push(Step::Sigmoid(x))
     }
-    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
-}
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn exp_is_exact_to_two_units_in_the_last_place() {
-        for x in (-8600..8600).map(|step| step as f32 / 100.0) {
-            let error = f64::from(super::exp(x)) / f64::from(x).exp() - 1.0;
-            assert!(error.abs() < 2.0 * f64::from(f32::EPSILON), "{x}: {error}");
-        }
+    pub fn clamp(&mut self, x: Value, low: f32, high: f32) -> Value {
+        self.push(Step::Clamp(x, low, high))
+    }
+
+    /// `x * factor + term`
+    pub fn affine(&mut self, x: Value, factor: f32, term: f32) -> Value {
+        self.push(Step::Affine(x, factor, term))
+    }
+
+    pub fn multiply(&mut self, x: Value, y: Value) -> Value {
+        self.push(Step::Multiply(x, y))
+    }
+
+    pub fn relu(&mut self, x: Value) -> Value {
+        self.clamp(x, 0.0, f32::INFINITY)
+    }
+
+    pub fn silu(&mut self, x: Value) -> Value {
+        let share = self.sigmoid(x);
+        self.multiply(x, share)
+    }
+
+    /// `x * sigmoid(slope * x)`
+    pub fn swish(&mut self, x: Value, slope: f32) -> Value {
+        let steeper = self.affine(x, slope, 0.0);
+        let share = self.sigmoid(steeper);
+        self.multiply(x, share)
+    }
+
+    pub fn tanh(&mut self, x: Value) -> Value {
+        let twice = self.affine(x, 2.0, 0.0);
+        let share = self.sigmoid(twice);
+        self.affine(share, 2.0, -1.0)
+    }
+
+    /// In the form with a hyperbolic tangent.
+    pub fn gelu(&mut self, x: Value) -> Value {
+        let slope = (8.0 / std::f32::consts::PI).sqrt();
+        let square = self.multiply(x, x);
+        let factor = self.affine(square, slope * 0.044_715, slope);
+        let cubic = self.multiply(x, factor);
+        let share = self.sigmoid(cubic);
+        self.multiply(x, share)
+    }
+
+    pub(crate) fn is_supported(&self) -> bool {
+        self.0.len() + 2 <= MOST_VALUES
+    }
+
+    /// Leaves the results in `ups`.
+    pub(crate) fn apply<S: Simd>(&self, gates: &[Products], ups: &mut [Products]) {
+        let mut values = [Products([0.0; GROUP]); MOST_VALUES];
+        compiled!(
+            S,
+            for (gate, up) in gates.iter().zip(ups) {
+                (values[0], values[1]) = (*gate, *up);
+                for (index, &step) in self.0.iter().enumerate() {
+                    let (earlier, later) = values.split_at_mut(index + 2);
+                    for first in (0..GROUP).step_by(S::LANES) {
+                        let get = |value: Value| &earlier[value.0].0[first..];
+                        match step {
+                            Step::Sigmoid(x) => Floats::<S>::load(get(x)).sigmoid(),
+                            Step::Clamp(x, low, high) => Floats::load(get(x)).clamp(low, high),
+                            Step::Affine(x, factor, term) => Floats::load(get(x)) * factor + term,
+                            Step::Multiply(x, y) => Floats::load(get(x)) * Floats::load(get(y)),
+                        }
+                        .store(&mut later[0].0[first..]);
+                    }
+                }
+                *up = values[self.0.len() + 1];
+            }
+        )
     }
 }

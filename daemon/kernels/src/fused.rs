@@ -1,452 +1,276 @@
-//! One layer's experts, in one parallel region with one barrier.
+//! One layer's experts, in one parallel region with one barrier. A plain product is its last phase.
 
 use std::ops::Range;
 
-use crate::quantized::{self, BLOCK, Block, GROUP};
+use crate::input::{Buffer, Form, GROUP, Rows};
+use crate::pairs::{Pairs, Phase};
+use crate::product::{Multiply, Products, TILE_ROWS, TILE_TOKENS};
+use crate::simd::{Kernel, Simd, compiled};
 use crate::team::{self, Member, Runs, Shared, Tasks};
-use crate::{Attention, Format, Instructions, Layer, Projection};
+use crate::{Format, Heads, Layer, Projection};
 
-/// The tokens that share one unpacking of the weights. Their blocks and sums stay in the L1 cache.
-pub(crate) const TILE_TOKENS: usize = 32;
-/// In rows, whose weights stay in the L2 cache from one tile of tokens to the next.
-const LONGEST_TASK: usize = 256;
-/// In a large batch, enough that threads finish together.
-const TASKS_PER_THREAD: usize = 8;
-/// Fewer input values than this are quantised sooner than the team wakes.
-const WORTH_A_TEAM: usize = 1 << 15;
-
-/// Multiplies up to [`GROUP`] whole rows, of this many bytes each, by up to [`TILE_TOKENS`] rows of
-/// blocks, giving one list of products for each token.
-///
-/// # Safety
-/// The CPU has the instructions, and each token has the blocks that a row needs.
-pub(crate) type Multiply = unsafe fn(&[u8], usize, &[*const Block], &mut [[f32; GROUP]]);
-
-#[derive(Clone, Copy, Debug)]
-struct Pair {
-    expert: usize,
-    input: usize,
-    output: usize,
+/// The input of the next products, in each form that they need.
+#[derive(Debug, Default)]
+pub(crate) struct Input {
+    buffers: [Buffer; 2],
+    forms: [Option<Form>; 2],
+    columns: usize,
+    pub rows: usize,
 }
 
-/// Keeps its buffers from call to call, so that a step allocates nothing.
-#[derive(Debug)]
-pub struct Kernels {
-    instructions: Instructions,
-    threads: usize,
-    inputs: Vec<Block>,
-    /// What `inputs` holds: its format, columns and rows.
-    taken: Option<(Format, usize, usize)>,
-    hidden: Vec<Block>,
-    /// Sorted by expert.
-    pairs: Vec<Pair>,
-    /// Each expert's run of `pairs`.
-    experts: Vec<Range<usize>>,
-    /// For the two phases of a layer.
-    runs: [Runs; 2],
-}
-
-fn blocks(columns: usize) -> usize {
-    columns.div_ceil(BLOCK)
-}
-
-fn grown(buffer: &mut Vec<Block>, blocks: usize) -> Shared<Block> {
-    if buffer.len() < blocks {
-        buffer.resize(blocks, Block::default());
+impl Input {
+    /// # Panics
+    /// If it was taken for another kind of matrix.
+    fn rows_for<S: Simd>(&mut self, matrix: &Projection) -> Rows {
+        let form = matrix.format.product::<S>().1;
+        let index = self.forms.iter().position(|&taken| taken == Some(form));
+        let index = index
+            .filter(|_| matrix.columns == self.columns)
+            .expect("the input comes first");
+        self.buffers[index].rows(form, self.columns, self.rows)
     }
-    Shared(buffer.as_mut_ptr())
 }
 
-impl Kernels {
-    pub fn new(instructions: Instructions, threads: usize) -> Self {
-        let threads = threads.max(1);
+pub(crate) struct TakeInput<'a> {
+    pub from: Heads<'a, f32>,
+    pub formats: [Format; 2],
+    pub to: &'a mut Input,
+    pub threads: usize,
+}
+
+impl Kernel for TakeInput<'_> {
+    fn run<S: Simd>(self) {
+        let Self { from, to, .. } = self;
+        let [first, second] = self.formats.map(|format| format.product::<S>().1);
+        to.forms = [Some(first), (second != first).then_some(second)];
+        (to.columns, to.rows) = (from.width, from.positions * from.count);
+        for (buffer, form) in to.buffers.iter_mut().zip(to.forms.into_iter().flatten()) {
+            let rows = buffer.rows(form, to.columns, to.rows);
+            team::share(
+                self.threads,
+                to.rows * to.columns,
+                &Tasks::new(to.rows),
+                |row| {
+                    let values =
+                        &from.from(row % from.positions, row / from.positions)[..from.width];
+                    // SAFETY: the buffer has this row, which is this task's alone.
+                    compiled!(S, unsafe { rows.store_row::<S>(row, values) })
+                },
+            );
+        }
+    }
+}
+
+/// A matrix with its kernel, and the rows that it multiplies.
+struct Stage<'a> {
+    matrix: &'a Projection<'a>,
+    multiply: Multiply,
+    input: Rows,
+}
+
+type Tile = [Products; TILE_TOKENS];
+
+impl<'a> Stage<'a> {
+    fn new<S: Simd>(matrix: &'a Projection, input: Rows) -> Self {
         Self {
-            instructions,
-            threads,
-            inputs: Vec::new(),
-            taken: None,
-            hidden: Vec::new(),
-            pairs: Vec::new(),
-            experts: Vec::new(),
-            runs: [Runs::new(threads), Runs::new(threads)],
+            matrix,
+            multiply: matrix.format.product::<S>().0,
+            input,
         }
     }
 
-    /// Takes in the rows that `matrix`, or a layer with it as its gate, is applied to next. The
-    /// output may then overwrite them.
-    ///
-    /// # Panics
-    /// If the matrix is not supported.
-    pub fn take_input(&mut self, matrix: &Projection, input: &[f32]) {
-        assert!(matrix.is_supported());
-        let (format, columns) = (matrix.format, matrix.columns);
-        let rows = input.len() / columns;
-        let (to, tasks) = (
-            grown(&mut self.inputs, rows * blocks(columns)),
-            Tasks::new(rows),
-        );
-        let work = || {
-            while let Some(row) = tasks.take() {
-                // SAFETY: `Instructions` vouches for the CPU, and this row's blocks are this task's.
-                unsafe {
-                    quantize_row(
-                        to.at(row * blocks(columns)),
-                        format,
-                        &input[row * columns..][..columns],
-                    )
-                };
-            }
-        };
-        if input.len() < WORTH_A_TEAM {
-            work()
-        } else {
-            team::run(self.threads, |_| work())
-        }
-        self.taken = Some((format, columns, rows));
-    }
-
-    /// Gives a row for each head of each query's position, one position after another.
-    ///
-    /// # Panics
-    /// If the sizes disagree, or a width is not a multiple of 8.
-    pub fn attend(&self, attention: &Attention, output: &mut [f32]) {
-        let queries = attention.queries;
-        assert!(
-            attention.is_valid()
-                && output.len() == queries.positions * queries.count * attention.values.width
-        );
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every set of `Instructions` includes AVX2, and the sizes were just checked.
-        unsafe {
-            crate::attention::run(attention, self.threads, output)
-        }
-    }
-
-    /// Multiplies each of `rows` by its own factor, in place.
-    pub fn scale_rows(&self, rows: &mut [f32], factors: &[f32]) {
-        let width = rows.len().checked_div(factors.len()).unwrap_or(0);
-        let (rows, tasks) = (
-            Shared(rows.as_mut_ptr()),
-            Tasks::new(factors.len().div_ceil(GROUP)),
-        );
-        let work = || {
-            while let Some(task) = tasks.take() {
-                for (row, factor) in factors.iter().enumerate().skip(task * GROUP).take(GROUP) {
-                    // SAFETY: the row lies within `rows`, and is this task's alone.
-                    let row =
-                        unsafe { std::slice::from_raw_parts_mut(rows.at(row * width), width) };
-                    row.iter_mut().for_each(|value| *value *= factor);
-                }
-            }
-        };
-        if factors.len() <= GROUP {
-            work()
-        } else {
-            team::run(self.threads, |_| work())
-        }
-    }
-
-    /// How many rows were taken in, which must have been for this layout.
-    fn inputs_for(&self, matrix: &Projection) -> usize {
-        let (format, columns, rows) = self.taken.expect("the input comes first");
-        assert_eq!((format, columns), (matrix.format, matrix.columns));
-        rows
-    }
-
-    /// Multiplies every input row by one plain matrix.
-    ///
-    /// # Panics
-    /// If the input was taken for another layout, or `output` has another size.
-    pub fn multiply(&mut self, matrix: &Projection, output: &mut [f32]) {
-        let tokens = self.inputs_for(matrix);
-        assert_eq!(output.len(), tokens * matrix.rows);
-        if output.is_empty() {
-            return;
-        }
-        self.pairs.clear();
-        self.pairs.extend((0..tokens).map(|row| Pair {
-            expert: 0,
-            input: row,
-            output: row,
-        }));
-        let inputs = Shared(self.inputs.as_mut_ptr());
-        let pass = Pass {
-            instructions: self.instructions,
-            pairs: &self.pairs,
-            inputs,
-            hidden: inputs,
-            output: Shared(output.as_mut_ptr()),
-        };
-        let all = 0..tokens;
-        let phase = Phase::new(std::slice::from_ref(&all), matrix.rows, &mut self.runs[0]);
-        team::run(self.threads, |member| {
-            let mut products = NO_PRODUCTS;
-            for (pairs, rows) in phase.tasks_of(member) {
-                // SAFETY: `Instructions` vouches for the CPU. Each pair has an input row and an
-                // output row of its own, and these columns of it are this task's alone.
-                unsafe { pass.down(matrix, pairs, rows, &mut products) };
-            }
-        });
-    }
-
-    /// Computes these rows of `output`, given in rising order, each with its expert. A row's input
-    /// is the one at its number divided by `rows_per_input`. Other rows are left as they are.
-    ///
-    /// # Panics
-    /// If the input was taken for another layout, or a row or an expert does not exist.
-    pub fn run(
-        &mut self,
-        layer: &Layer,
-        rows: impl Iterator<Item = (usize, usize)>,
-        rows_per_input: usize,
-        output: &mut [f32],
-    ) {
-        let inputs = self.inputs_for(&layer.gate);
-        assert!(layer.is_supported());
-        self.pairs.clear();
-        self.pairs.extend(rows.map(|(row, expert)| Pair {
-            expert,
-            input: row / rows_per_input,
-            output: row,
-        }));
-        let Some(last) = self.pairs.last() else {
-            return;
-        };
-        assert!(last.input < inputs && last.output < output.len() / layer.down.rows);
-        assert!(self.pairs.is_sorted_by(|a, b| a.output < b.output));
-
-        self.pairs
-            .sort_unstable_by_key(|pair| (pair.expert, pair.output));
-        self.experts.clear();
-        for run in self.pairs.chunk_by(|a, b| a.expert == b.expert) {
-            let start = self.experts.last().map_or(0, |run| run.end);
-            self.experts.push(start..start + run.len());
-        }
-
-        let pass = Pass {
-            instructions: self.instructions,
-            pairs: &self.pairs,
-            inputs: Shared(self.inputs.as_mut_ptr()),
-            hidden: grown(
-                &mut self.hidden,
-                self.pairs.len() * blocks(layer.down.columns),
-            ),
-            output: Shared(output.as_mut_ptr()),
-        };
-        let [first, second] = &mut self.runs;
-        let first = Phase::new(&self.experts, layer.down.columns, first);
-        let second = Phase::new(&self.experts, layer.down.rows, second);
-        team::run(self.threads, |member| {
-            let mut products = [NO_PRODUCTS; 2];
-            for (pairs, rows) in first.tasks_of(member) {
-                // SAFETY: `Instructions` vouches for the CPU. The inputs exist, as checked above,
-                // and these rows of these pairs are this task's alone.
-                unsafe { pass.gate_and_up(layer, pairs, rows, &mut products) };
-            }
-            member.meet();
-            for (pairs, rows) in second.tasks_of(member) {
-                // SAFETY: as above. Output rows differ and exist, and `hidden` is whole.
-                unsafe { pass.down(&layer.down, pairs, rows, &mut products[0]) };
-            }
-        });
-    }
-}
-
-/// Cuts each expert's rows into tasks.
-struct Phase<'k> {
-    experts: &'k [Range<usize>],
-    rows: usize,
-    rows_per_task: usize,
-    runs: &'k Runs,
-}
-
-impl<'k> Phase<'k> {
-    fn new(experts: &'k [Range<usize>], rows: usize, runs: &'k mut Runs) -> Self {
-        // Tokens that fill several tiles are read again for each task, so those get long ones.
-        let rows_per_task = if experts.iter().all(|pairs| pairs.len() <= TILE_TOKENS) {
-            // Two groups where there are plenty, since taking a task stalls the reads under way.
-            if experts.len() * rows >= 8 * GROUP * runs.threads() {
-                2 * GROUP
-            } else {
-                GROUP
-            }
-        } else {
-            let cuts = (runs.threads() * TASKS_PER_THREAD).div_ceil(experts.len());
-            rows.div_ceil(cuts)
-                .next_multiple_of(GROUP)
-                .min(LONGEST_TASK)
-        };
-        runs.deal(experts.len() * rows.div_ceil(rows_per_task));
-        Self {
-            experts,
-            rows,
-            rows_per_task,
-            runs,
-        }
-    }
-
-    /// For each task, one expert's pairs and some of its rows.
-    fn tasks_of(&self, member: &Member) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let cuts = self.rows.div_ceil(self.rows_per_task);
-        self.runs.tasks_of(member).map(move |task| {
-            let first = task % cuts * self.rows_per_task;
-            (
-                self.experts[task / cuts].clone(),
-                first..self.rows.min(first + self.rows_per_task),
-            )
-        })
-    }
-}
-
-struct Pass<'k> {
-    instructions: Instructions,
-    pairs: &'k [Pair],
-    inputs: Shared<Block>,
-    /// A row for each of `pairs`.
-    hidden: Shared<Block>,
-    output: Shared<f32>,
-}
-
-type Products = [[f32; GROUP]; TILE_TOKENS];
-const NO_PRODUCTS: Products = [[0.0; GROUP]; TILE_TOKENS];
-
-/// Runs of pairs of nearly equal length, since a short one would pay as much for unpacking.
-fn tiles(pairs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let length = pairs.len().div_ceil(pairs.len().div_ceil(TILE_TOKENS));
-    pairs
-        .clone()
-        .step_by(length)
-        .map(move |start| start..pairs.end.min(start + length))
-}
-
-impl Pass<'_> {
-    /// The products of `rows`, at most a group of them, with one expert's tokens.
+    /// The products of at most a group of one expert's rows with these rows of the input.
     ///
     /// # Safety
-    /// As for [`Multiply`].
+    /// The input's rows exist, and are not written meanwhile.
     #[inline(always)]
     unsafe fn project(
         &self,
-        matrix: &Projection,
         expert: usize,
-        rows: Range<usize>,
-        tokens: &[*const Block],
-        products: &mut Products,
+        rows: &Range<usize>,
+        inputs: impl Iterator<Item = usize>,
+        products: &mut [Products],
     ) {
-        let (weights, products) = (
-            matrix.slice(expert, rows.start, rows.len()),
-            &mut products[..tokens.len()],
-        );
-        // SAFETY: the caller's promise.
+        let mut tokens = [const { std::mem::MaybeUninit::uninit() }; TILE_TOKENS];
+        let count = tokens
+            .iter_mut()
+            .zip(inputs)
+            .map(|(token, row)| token.write(self.input.at(row)))
+            .count();
+        let weights = self.matrix.slice(expert, rows.start, rows.len());
+        let padded;
+        // Hardly any matrix ends within a tile, so a copy will do for those.
+        let weights = if rows.len().is_multiple_of(TILE_ROWS) {
+            weights
+        } else {
+            let missing = rows.len().next_multiple_of(TILE_ROWS) - rows.len();
+            padded = [weights, &vec![0; missing * self.matrix.row_bytes()]].concat();
+            &padded
+        };
+        // SAFETY: the caller's promise; the input is in this kernel's form, and the tokens were written.
         unsafe {
-            self.instructions.multiplier(matrix.format)(
+            (self.multiply)(
                 weights,
-                matrix.row_bytes(),
-                tokens,
+                self.matrix.columns,
+                tokens[..count].assume_init_ref(),
                 products,
             )
         };
         for products in products {
-            matrix.finish(expert, rows.start, &mut products[..rows.len()]);
+            self.matrix
+                .finish(expert, rows.start, &mut products.0[..rows.len()]);
         }
     }
 
+    /// Writes each pair's products to its row of `output`. `input` gives a pair's row by its index.
+    ///
     /// # Safety
-    /// The CPU has the instructions, and no other thread has these rows of these pairs.
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn gate_and_up(
+    /// As for [`Self::project`]. `output` has the pairs' rows, and only this phase writes them.
+    #[inline(always)]
+    unsafe fn finish(
         &self,
-        layer: &Layer,
-        pairs: Range<usize>,
-        rows: Range<usize>,
-        [gates, ups]: &mut [Products; 2],
+        pairs: &Pairs,
+        phase: &Phase,
+        member: &Member,
+        input: impl Fn(usize) -> usize,
+        tile: &mut Tile,
+        output: Shared<f32>,
     ) {
-        let (
-            Layer {
-                gate,
-                up,
-                activation,
-                down,
-            },
-            expert,
-        ) = (layer, self.pairs[pairs.start].expert);
-
-        let mut tokens = [std::ptr::null(); TILE_TOKENS];
-        for tile in tiles(pairs) {
-            for (token, pair) in tokens.iter_mut().zip(&self.pairs[tile.clone()]) {
-                *token = self.inputs.at(pair.input * blocks(gate.columns));
-            }
-            for first in rows.clone().step_by(GROUP) {
-                // SAFETY: the caller's promise; `hidden` has a row of the right length for each pair.
+        phase.work(
+            member,
+            #[inline(always)]
+            |indices, rows| {
+                let (own, products) = (&pairs.all[indices.clone()], &mut tile[..indices.len()]);
+                // SAFETY: the caller's promise, and these columns of these rows are this task's alone.
                 unsafe {
-                    self.project(
-                        gate,
-                        expert,
-                        first..first + GROUP,
-                        &tokens[..tile.len()],
-                        gates,
-                    );
-                    self.project(up, expert, first..first + GROUP, &tokens[..tile.len()], ups);
-                    for ((pair, gate), up) in tile.clone().zip(&mut *gates).zip(&*ups) {
-                        activation.apply(gate, up);
-                        let row = self.hidden.at(pair * blocks(down.columns));
-                        quantized::store_group(row, first / GROUP, down.format, gate);
-                        if first + GROUP == down.columns {
-                            quantized::pad(row, down.columns, down.format);
+                    self.project(own[0].expert, &rows, indices.map(&input), products);
+                    for (pair, products) in own.iter().zip(products) {
+                        let to = output.at(pair.output * self.matrix.rows + rows.start);
+                        match rows.len() {
+                            GROUP => to.cast::<[f32; GROUP]>().write(products.0),
+                            count => to.copy_from_nonoverlapping(products.0.as_ptr(), count),
                         }
                     }
                 }
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::gate_and_up`], which has finished for these pairs.
-    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-    unsafe fn down(
-        &self,
-        down: &Projection,
-        pairs: Range<usize>,
-        rows: Range<usize>,
-        products: &mut Products,
-    ) {
-        let expert = self.pairs[pairs.start].expert;
-        let mut tokens = [std::ptr::null(); TILE_TOKENS];
-        for tile in tiles(pairs) {
-            for (token, pair) in tokens.iter_mut().zip(tile.clone()) {
-                *token = self.hidden.at(pair * blocks(down.columns));
-            }
-            for first in rows.clone().step_by(GROUP) {
-                let count = GROUP.min(rows.end - first);
-                // SAFETY: the caller's promise; each pair's row lies within the output.
-                unsafe {
-                    self.project(
-                        down,
-                        expert,
-                        first..first + count,
-                        &tokens[..tile.len()],
-                        products,
-                    );
-                    for (pair, products) in self.pairs[tile.clone()].iter().zip(&*products) {
-                        self.output
-                            .at(pair.output * down.rows + first)
-                            .copy_from_nonoverlapping(products.as_ptr(), count);
-                    }
-                }
-            }
-        }
+            },
+        );
     }
 }
 
-/// # Safety
-/// The CPU has the instructions, and `row` points to blocks for `values` that are ours alone.
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
-unsafe fn quantize_row(row: *mut Block, format: Format, values: &[f32]) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        for (index, group) in values.as_chunks().0.iter().enumerate() {
-            quantized::store_group(row, index, format, group);
-        }
-        quantized::pad(row, values.len(), format);
+/// What both kinds of pass work with. The pairs have been checked against input and output.
+pub(crate) struct Pass<'a> {
+    pub input: &'a mut Input,
+    pub pairs: &'a Pairs,
+    pub runs: &'a mut [Runs; 2],
+    pub output: &'a mut [f32],
+}
+
+thread_local! {
+    /// A thread's products of gate and of up.
+    static TILES: std::cell::RefCell<Box<[Tile; 2]>> = Box::new([[Products([0.0; GROUP]); TILE_TOKENS]; 2]).into();
+}
+
+pub(crate) struct Product<'a>(pub Pass<'a>, pub &'a Projection<'a>);
+
+impl Kernel for Product<'_> {
+    fn run<S: Simd>(self) {
+        let Self(
+            Pass {
+                input,
+                pairs,
+                runs: [runs, _],
+                output,
+            },
+            matrix,
+        ) = self;
+        let (threads, output) = (runs.threads(), Shared(output.as_mut_ptr()));
+        let (stage, phase) = (
+            &Stage::new::<S>(matrix, input.rows_for::<S>(matrix)),
+            &Phase::new(pairs, matrix.rows, runs),
+        );
+        team::run(threads, |member| {
+            TILES.with_borrow_mut(|tiles| {
+                // SAFETY: the pairs were checked.
+                compiled!(S, unsafe {
+                    stage.finish(
+                        pairs,
+                        phase,
+                        member,
+                        |index| pairs.all[index].input,
+                        &mut tiles[0],
+                        output,
+                    )
+                })
+            })
+        });
+    }
+}
+
+/// The buffer is for the hidden rows.
+pub(crate) struct Experts<'a>(pub Pass<'a>, pub &'a Layer<'a>, pub &'a mut Buffer);
+
+impl Kernel for Experts<'_> {
+    fn run<S: Simd>(self) {
+        let Self(
+            Pass {
+                input,
+                pairs,
+                runs: [first, second],
+                output,
+            },
+            layer,
+            hidden,
+        ) = self;
+        let (threads, output) = (first.threads(), Shared(output.as_mut_ptr()));
+        let hidden = hidden.rows(
+            layer.down.format.product::<S>().1,
+            layer.down.columns,
+            pairs.all.len(),
+        );
+        let mut stage = |matrix| Stage::new::<S>(matrix, input.rows_for::<S>(matrix));
+        let (gate, up) = (&layer.gate.as_ref().map(&mut stage), &stage(&layer.up));
+        let down = &Stage::new::<S>(&layer.down, hidden);
+        let (first, second) = (
+            &Phase::new(pairs, layer.down.columns, first),
+            &Phase::new(pairs, layer.down.rows, second),
+        );
+
+        team::run(threads, |member| {
+            TILES.with_borrow_mut(|tiles| {
+                compiled!(S, {
+                    let [gates, ups] = &mut **tiles;
+                    first.work(
+                        member,
+                        #[inline(always)]
+                        |indices, rows| {
+                            let own = &pairs.all[indices.clone()];
+                            let (gates, ups) = (&mut gates[..own.len()], &mut ups[..own.len()]);
+                            let inputs = own.iter().map(|pair| pair.input);
+                            // SAFETY: the pairs were checked. `hidden` has a row for each, and this group of
+                            // these rows is this task's alone.
+                            unsafe {
+                                match gate {
+                                    Some(gate) => {
+                                        gate.project(own[0].expert, &rows, inputs.clone(), gates)
+                                    }
+                                    None => gates.fill(Products([0.0; GROUP])),
+                                }
+                                up.project(own[0].expert, &rows, inputs, ups);
+                                layer.activation.apply::<S>(gates, ups);
+                                for (index, values) in indices.zip(ups) {
+                                    if rows.len() < GROUP {
+                                        values.0[rows.len()..].fill(0.0);
+                                    }
+                                    hidden.store::<S>(index, rows.start / GROUP, &values.0);
+                                }
+                            }
+                        },
+                    );
+                    member.meet();
+                    // SAFETY: as above, and `hidden` is whole.
+                    unsafe { down.finish(pairs, second, member, |index| index, ups, output) };
+                })
+            })
+        });
     }
 }

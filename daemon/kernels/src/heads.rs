@@ -1,4 +1,4 @@
-//! What the kernels are told about one layer's attention.
+//! Rows that lie at two strides, as the engine's views of activations and of the KV cache do.
 
 /// A row of `width` values for each head at each position.
 #[derive(Clone, Copy, Debug)]
@@ -7,51 +7,34 @@ pub struct Heads<'a, T> {
     pub width: usize,
     pub positions: usize,
     pub count: usize,
-    /// In values.
+    /// In elements of `data`.
     pub position_stride: usize,
     pub head_stride: usize,
 }
 
-impl<T> Heads<'_, T> {
-    fn is_valid(&self) -> bool {
-        let end = || {
-            (self.positions - 1) * self.position_stride
-                + (self.count - 1) * self.head_stride
-                + self.width
-        };
-        self.positions > 0
-            && self.count > 0
-            && self.width.is_multiple_of(8)
-            && end() <= self.data.len()
+impl<'a, T> Heads<'a, T> {
+    /// Rows of one head, one after another.
+    pub fn rows(data: &'a [T], width: usize) -> Self {
+        Self {
+            data,
+            width,
+            positions: data.len() / width,
+            count: 1,
+            position_stride: width,
+            head_stride: 0,
+        }
     }
-}
 
-/// `softmax(scale * queries · keys + mask) · values`. A `u16` is a 16-bit float.
-#[derive(Clone, Copy, Debug)]
-pub struct Attention<'a> {
-    pub queries: Heads<'a, f32>,
-    /// Each serves an equal run of the queries' heads.
-    pub keys: Heads<'a, u16>,
-    pub values: Heads<'a, u16>,
-    /// A row for each query's position. Minus infinity hides a key, which is then never read.
-    pub mask: &'a [u16],
-    pub mask_stride: usize,
-    pub scale: f32,
-    /// For each head, a score that takes part in the softmax and has no value.
-    pub sinks: Option<&'a [f32]>,
-}
+    /// `data` from the start of a row.
+    #[inline(always)]
+    pub(crate) fn from(&self, position: usize, head: usize) -> &'a [T] {
+        &self.data[position * self.position_stride + head * self.head_stride..]
+    }
 
-impl Attention<'_> {
-    pub(crate) fn is_valid(&self) -> bool {
-        let Self {
-            queries,
-            keys,
-            values,
-            ..
-        } = self;
-        (queries.is_valid() && keys.is_valid() && values.is_valid())
-            && (keys.positions, keys.count, keys.width)
-                == (values.positions, values.count, queries.width)
-            && queries.count.is_multiple_of(keys.count)
+    /// Whether it has rows, and `data` has this many elements for each.
+    pub(crate) fn has_rows_of(&self, length: usize) -> bool {
+        let last =
+            || (self.positions - 1) * self.position_stride + (self.count - 1) * self.head_stride;
+        self.positions > 0 && self.count > 0 && length > 0 && last() + length <= self.data.len()
     }
 }

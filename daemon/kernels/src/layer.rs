@@ -1,35 +1,6 @@
 //! What the kernels are told about a layer's experts.
 
-use crate::Activation;
-
-/// The weight types that have a kernel, under ggml's names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Q4K,
-    Q5K,
-    Q6K,
-    Q8_0,
-    Mxfp4,
-}
-
-impl Format {
-    pub const ALL: [Self; 5] = [Self::Q4K, Self::Q5K, Self::Q6K, Self::Q8_0, Self::Mxfp4];
-
-    /// The values and the bytes of one of the file's blocks.
-    pub const fn block(self) -> (usize, usize) {
-        match self {
-            Self::Q4K => (256, 144),
-            Self::Q5K => (256, 176),
-            Self::Q6K => (256, 210),
-            Self::Q8_0 => (32, 34),
-            Self::Mxfp4 => (32, 17),
-        }
-    }
-
-    pub const fn row_bytes(self, columns: usize) -> usize {
-        columns / self.block().0 * self.block().1
-    }
-}
+use crate::{Activation, Format};
 
 /// One matrix for each expert. Its product is scaled first and biased after.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +19,20 @@ pub struct Projection<'w> {
     pub scales: Option<&'w [f32]>,
 }
 
-impl Projection<'_> {
+impl<'w> Projection<'w> {
+    /// With no scales and no biases.
+    pub fn plain(format: Format, weights: &'w [u8], columns: usize, rows: usize) -> Self {
+        Self {
+            format,
+            weights,
+            columns,
+            rows,
+            first_row: 0,
+            biases: None,
+            scales: None,
+        }
+    }
+
     /// Whether its rows are whole blocks.
     pub fn is_supported(&self) -> bool {
         self.columns > 0 && self.columns.is_multiple_of(self.format.block().0)
@@ -84,22 +68,22 @@ impl Projection<'_> {
 /// `down(activation(gate(input), up(input)))`
 #[derive(Clone, Copy, Debug)]
 pub struct Layer<'w> {
-    pub gate: Projection<'w>,
+    /// Without one, the activation's gate is zero.
+    pub gate: Option<Projection<'w>>,
     pub up: Projection<'w>,
-    pub activation: Activation,
+    pub activation: &'w Activation,
     pub down: Projection<'w>,
 }
 
 impl Layer<'_> {
-    /// Whether the kernels can run it. Gate and up share one quantised input, whose order
-    /// depends on the format.
+    /// Whether the kernels can run it.
     pub fn is_supported(&self) -> bool {
-        let has_hidden_rows =
-            |matrix: &Projection| matrix.first_row + self.down.columns <= matrix.rows;
-        (self.gate.format, self.gate.columns) == (self.up.format, self.up.columns)
-            && self.gate.is_supported()
-            && self.down.is_supported()
-            && [&self.gate, &self.up].into_iter().all(has_hidden_rows)
-            && self.down.first_row == 0
+        let fits = |matrix: &Projection| {
+            (matrix.is_supported() && matrix.columns == self.up.columns)
+                && matrix.first_row + self.down.columns <= matrix.rows
+        };
+        (self.gate.iter().all(fits) && fits(&self.up))
+            && (self.down.is_supported() && self.down.first_row == 0)
+            && self.activation.is_supported()
     }
 }

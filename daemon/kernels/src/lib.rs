@@ -1,81 +1,168 @@
-//! Fused CPU kernels for routed experts, straight from the file's layout.
+//! CPU kernels for experts, dense matrices and attention, straight from the file's layout.
 //!
 //! One pass does gate, up, the activation and down for all of a layer's experts on the host.
-//! Activations are quantised to 8 bits in groups of 32. A pair's result is the same whatever else
-//! is in the batch, and on any number of threads.
+//! Activations meet quantised weights as 8-bit values in groups of 32. A pair's result is the same
+//! whatever else is in the batch, and on any number of threads.
 
 #![allow(unsafe_code)]
+// On a CPU without kernels, nothing instantiates them.
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
 
 mod activation;
+mod attention;
+mod formats;
 mod fused;
 mod heads;
+mod input;
 mod layer;
-mod quantized;
+mod pairs;
+mod product;
+mod simd;
 mod team;
 
-#[cfg(target_arch = "x86_64")]
-mod attention;
-#[cfg(target_arch = "x86_64")]
-mod formats;
-#[cfg(target_arch = "x86_64")]
-mod multiply;
-#[cfg(target_arch = "x86_64")]
-mod simd;
+pub use activation::{Activation, Value};
+pub use attention::{Attention, Cache};
+pub use formats::Format;
+pub use heads::Heads;
+pub use layer::{Layer, Projection};
+pub use simd::Instructions;
 
-pub use activation::Activation;
-pub use fused::Kernels;
-pub use heads::{Attention, Heads};
-pub use layer::{Format, Layer, Projection};
+use attention::Attend;
+use fused::{Experts, Input, Pass, Product, TakeInput};
+use input::{Buffer, GROUP};
+use pairs::{Pair, Pairs};
+use team::{Runs, Shared, Tasks};
 
-/// A set of vector instructions that this CPU has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Instructions(Set);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Set {
-    #[cfg(target_arch = "x86_64")]
-    Avx512Vnni,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
+/// Keeps its buffers from call to call.
+#[derive(Debug)]
+pub struct Kernels {
+    instructions: Instructions,
+    threads: usize,
+    input: Input,
+    hidden: Buffer,
+    pairs: Pairs,
+    /// For the two phases of a layer.
+    runs: [Runs; 2],
+    attention: attention::Buffers,
 }
 
-impl Instructions {
-    /// Fastest first. Empty on a CPU for which berth has no kernels.
-    pub fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
-            let avx512 = avx2
-                && has!("avx512f")
-                && has!("avx512bw")
-                && has!("avx512dq")
-                && has!("avx512vnni");
-            [(avx512, Set::Avx512Vnni), (avx2, Set::Avx2)]
-                .into_iter()
-                .filter(|set| set.0)
-                .map(|set| Self(set.1))
-                .collect()
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        Vec::new()
-    }
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Set::Avx512Vnni => "AVX-512 VNNI",
-            #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => "AVX2",
+impl Kernels {
+    pub fn new(instructions: Instructions, threads: usize) -> Self {
+        let threads = threads.max(1);
+        Self {
+            instructions,
+            threads,
+            input: Input::default(),
+            hidden: Buffer::default(),
+            pairs: Pairs::default(),
+            runs: [Runs::new(threads), Runs::new(threads)],
+            attention: attention::Buffers::default(),
         }
     }
 
-    fn multiplier(self, format: Format) -> fused::Multiply {
-        match (self.0, format) {
-            #[cfg(target_arch = "x86_64")]
-            (Set::Avx512Vnni, format) => multiply::avx512(format),
-            #[cfg(target_arch = "x86_64")]
-            (Set::Avx2, format) => multiply::avx2(format),
-        }
+    fn take(&mut self, from: Heads<f32>, formats: [Format; 2]) {
+        let (to, threads) = (&mut self.input, self.threads);
+        self.instructions.run(TakeInput {
+            from,
+            formats,
+            to,
+            threads,
+        });
+    }
+
+    /// Takes in the rows that [`Self::run`] applies this layer to next. The output may then
+    /// overwrite them.
+    pub fn take_input(&mut self, layer: &Layer, input: &[f32]) {
+        let formats = [layer.up.format, layer.gate.unwrap_or(layer.up).format];
+        self.take(Heads::rows(input, layer.up.columns), formats);
+    }
+
+    /// Computes these rows of `output`, given in rising order, each with its expert. A row's input
+    /// is the one at its number divided by `rows_per_input`. Other rows are left as they are.
+    ///
+    /// # Panics
+    /// If the input was taken for another layer, or a row or an expert does not exist.
+    pub fn run(
+        &mut self,
+        layer: &Layer,
+        rows: impl Iterator<Item = (usize, usize)>,
+        rows_per_input: usize,
+        output: &mut [f32],
+    ) {
+        assert!(layer.is_supported());
+        let pairs = rows.map(|(output, expert)| Pair {
+            expert,
+            input: output / rows_per_input,
+            output,
+        });
+        self.pairs
+            .set(pairs, self.input.rows, output.len() / layer.down.rows);
+        let pass = Pass {
+            input: &mut self.input,
+            pairs: &self.pairs,
+            runs: &mut self.runs,
+            output,
+        };
+        self.instructions
+            .run(Experts(pass, layer, &mut self.hidden));
+    }
+
+    /// Multiplies each row of the input by its head's matrix, and gives the results head after
+    /// head. With fewer matrices than heads, each serves an equal run of them.
+    ///
+    /// # Panics
+    /// If the sizes disagree.
+    pub fn multiply(&mut self, matrices: &Projection, input: Heads<f32>, output: &mut [f32]) {
+        assert!(matrices.is_supported());
+        self.take(input, [matrices.format; 2]);
+        let rows = self.input.rows;
+        let rows_per_matrix =
+            rows / (matrices.weights.len() / (matrices.rows * matrices.row_bytes()));
+        let pairs = (0..rows).map(|row| Pair {
+            expert: row / rows_per_matrix,
+            input: row,
+            output: row,
+        });
+        self.pairs.set(pairs, rows, output.len() / matrices.rows);
+        let pass = Pass {
+            input: &mut self.input,
+            pairs: &self.pairs,
+            runs: &mut self.runs,
+            output,
+        };
+        self.instructions.run(Product(pass, matrices));
+    }
+
+    /// Gives a row for each head of each query's position, one position after another.
+    ///
+    /// # Panics
+    /// If the sizes disagree, or the cache is not of one of [`Cache::FORMATS`].
+    pub fn attend(&mut self, attention: &Attention, output: &mut [f32]) {
+        let (threads, buffers) = (self.threads, &mut self.attention);
+        self.instructions.run(Attend {
+            attention,
+            threads,
+            buffers,
+            output,
+        });
+    }
+
+    /// Multiplies each of `rows` by its own factor, in place.
+    pub fn scale_rows(&self, rows: &mut [f32], factors: &[f32]) {
+        let (values, width) = (
+            rows.len(),
+            rows.len().checked_div(factors.len()).unwrap_or(0),
+        );
+        let (rows, tasks) = (
+            Shared(rows.as_mut_ptr()),
+            Tasks::new(factors.len().div_ceil(GROUP)),
+        );
+        team::share(self.threads, values, &tasks, |task| {
+            for (row, factor) in factors.iter().enumerate().skip(task * GROUP).take(GROUP) {
+                // SAFETY: the row lies within `rows`, and is this task's alone.
+                let row = unsafe { std::slice::from_raw_parts_mut(rows.at(row * width), width) };
+                row.iter_mut().for_each(|value| *value *= factor);
+            }
+        });
     }
 }

@@ -38,6 +38,16 @@ pub(crate) fn run<Work: Fn(&Member) + Sync>(threads: usize, work: Work) {
     }
 }
 
+/// Does each task on one of the threads. Work on few `values` is done sooner than the team wakes.
+pub(crate) fn share(threads: usize, values: usize, tasks: &Tasks, work: impl Fn(usize) + Sync) {
+    let all = || std::iter::from_fn(|| tasks.take()).for_each(&work);
+    if values < 1 << 15 {
+        all()
+    } else {
+        run(threads, |_| all())
+    }
+}
+
 impl Member {
     /// Waits for the whole team, and then sees all that it has written.
     pub(crate) fn meet(&self) {
@@ -105,7 +115,7 @@ impl Runs {
 pub(crate) struct Shared<T>(pub *mut T);
 
 // SAFETY: the tasks that use it never overlap, and a barrier separates writing from reading.
-unsafe impl<T> Sync for Shared<T> {}
+unsafe impl<T: Send> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
     pub(crate) fn at(&self, index: usize) -> *mut T {

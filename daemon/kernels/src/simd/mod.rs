@@ -1,102 +1,206 @@
-//! The vector operations that the kernels are written in.
+//! The vector operations that every kernel is written in, once for all instruction sets.
 //!
-//! A vector has eight 32-bit lanes for each row of weights that it holds: one row under AVX2, two
-//! under AVX-512. No operation mixes rows, so each format is written once for both.
+//! A vector is 32-bit lanes: eight under AVX2, sixteen under AVX-512. The types that implement
+//! [`Simd`] are private to this module, and only [`Instructions::run`] names one. So code that is
+//! generic over `Simd` runs only on a CPU that has the instructions, and arithmetic is safe.
+//!
+//! A kernel is compiled for its instructions only as far as it is inlined into [`Simd::call`].
+//! That is why its functions and closures are `#[inline(always)]`.
 
+#[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
+mod vectors;
 
-pub(crate) use avx2::{Avx2, sums};
-pub(crate) use avx512::Avx512;
+pub(crate) use vectors::{Floats, Indices, Words};
 
-/// The same place in two rows of weights. A vector of one row reads only the first.
-#[derive(Clone, Copy)]
-pub(crate) struct Rows(pub [*const u8; 2]);
+pub(crate) const MOST_LANES: usize = 16;
+pub(crate) const CACHE_LINE: usize = 64;
 
-impl Rows {
-    #[inline(always)]
-    pub(crate) fn skip(self, bytes: usize) -> Self {
-        Self([self.0[0].wrapping_add(bytes), self.0[1].wrapping_add(bytes)])
+/// A set of vector instructions that this CPU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instructions(Set);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+}
+
+/// Work that is written for any instruction set.
+pub(crate) trait Kernel {
+    fn run<S: Simd>(self);
+}
+
+impl Instructions {
+    /// Fastest first. Empty on a CPU for which berth has no kernels.
+    pub fn available() -> Vec<Self> {
+        let sets: &[(bool, Set)] = &[
+            #[cfg(target_arch = "x86_64")]
+            (avx512::is_available(), Set::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            (avx2::is_available(), Set::Avx2),
+        ];
+        let available = sets.iter().filter(|(has, _)| *has);
+        available.map(|&(_, set)| Self(set)).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512Vnni => "AVX-512 VNNI",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => "AVX2",
+        }
+    }
+
+    pub(crate) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512Vnni => kernel.run::<avx512::Avx512>(),
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => kernel.run::<avx2::Avx2>(),
+        }
     }
 }
 
-/// The range of a format's unpacked values, which decides how long their products fit 16 bits.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Values {
-    Under16,
-    Under32,
-    Under64,
-    /// Any `i8`.
-    Signed,
-}
-
-/// Four vectors of activations: one set of a block.
-pub(crate) type Set = [[[i8; 4]; 8]; 4];
-
-/// Every function needs a CPU with the implementation's instructions, and loads need readable bytes.
-#[allow(clippy::missing_safety_doc)]
-pub(crate) trait Simd {
-    const ROWS: usize;
-    /// What is added to [`Values::Signed`] before they are multiplied.
-    const SIGNED_OFFSET: f32;
-    type Ints: Copy;
+/// The instructions behind [`Words`] and [`Floats`], which say what most of them do.
+///
+/// An unsafe function needs the memory that it names to be valid.
+pub(crate) trait Simd: Copy {
+    const LANES: usize;
+    /// Whether [`Self::add_products`] keeps its sums in 32 bits, and not in two halves of 16.
+    const SUMS_WHOLE_LANES: bool;
+    type Words: Copy;
     type Floats: Copy;
 
-    /// 32 bytes of each row.
-    unsafe fn load(rows: Rows) -> Self::Ints;
-    /// 16 bytes of each row, in both of its halves.
-    unsafe fn load_twice(rows: Rows) -> Self::Ints;
-    /// Eight lanes for each row, made from its bytes.
-    unsafe fn gather(rows: Rows, lanes: impl Fn(*const u8) -> [i32; 8]) -> Self::Ints;
-    /// Eight 16-bit floats for each row, taken from its bytes.
-    unsafe fn gather_halves(rows: Rows, halves: impl Fn(*const u8) -> [u16; 8]) -> Self::Floats;
-    /// Each row's two 16-bit floats, each in all of its lanes.
-    unsafe fn load_half_pair(rows: Rows) -> [Self::Floats; 2];
-    /// The same lanes for every row.
-    unsafe fn lanes(lanes: [u32; 8]) -> Self::Ints;
-    unsafe fn float_lanes(lanes: &[f32; 8]) -> Self::Floats;
+    /// Runs `work` as a function of its own, compiled for these instructions.
+    fn call<T>(work: impl FnOnce() -> T) -> T;
+    /// Asks for a cache line, at any address.
+    fn prefetch(at: *const u8);
 
-    unsafe fn and(a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    unsafe fn or(a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    unsafe fn shift_left(a: Self::Ints, by: Self::Ints) -> Self::Ints;
-    unsafe fn shift_right(a: Self::Ints, by: Self::Ints) -> Self::Ints;
-    unsafe fn shift_right_signed(a: Self::Ints, by: Self::Ints) -> Self::Ints;
-    /// Looks bytes up within each half of a row; an index with its top bit set gives 0.
-    unsafe fn pick_bytes(table: Self::Ints, indices: Self::Ints) -> Self::Ints;
-    /// Unsigned bytes times signed ones, with neighbours added into 16 bits.
-    unsafe fn multiply_bytes(unsigned: Self::Ints, signed: Self::Ints) -> Self::Ints;
-    /// Within each half of a row, lane `l` of vector `v` swaps with lane `v` of vector `l`.
-    unsafe fn transpose(vectors: [Self::Ints; 4]) -> [Self::Ints; 4];
+    fn word(value: u32) -> Self::Words;
+    /// Four words at the start of each of `LANES` rows, as a vector for each word.
+    unsafe fn columns(first: *const u8, stride: usize) -> [Self::Words; 4];
+    /// The word at the start of each of `LANES` rows.
+    unsafe fn column(first: *const u8, stride: usize) -> Self::Words;
+    /// The entries that the low and the high half of each lane name.
+    unsafe fn look_up(table: *const u32, indices: &Self::Words) -> [Self::Words; 2];
+    fn and(a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(a: Self::Words, by: u32) -> Self::Words;
+    fn shift_right(a: Self::Words, by: u32) -> Self::Words;
+    /// The same sixteen bytes in each four lanes.
+    fn table(bytes: [u8; 16]) -> Self::Words;
+    /// Looks bytes up within each four lanes. An index with its top bit set gives 0.
+    fn pick_bytes(table: Self::Words, indices: Self::Words) -> Self::Words;
+    /// 0xff where the bytes are equal, and else 0.
+    fn equal_bytes(a: Self::Words, b: Self::Words) -> Self::Words;
+    /// Adds each lane's four products of an unsigned and a signed byte to `sums`.
+    fn add_products(sums: Self::Words, unsigned: Self::Words, signed: Self::Words) -> Self::Words;
+    /// Gives its argument, which the compiler must have computed by now. It would otherwise
+    /// reorder whole-number sums until they no longer fit the registers.
+    fn settle(a: Self::Words) -> Self::Words;
+    /// The sums of [`Self::add_products`] as one number a lane, times two to the power of `shift`.
+    fn whole_sums(sums: Self::Words, shift: u32) -> Self::Words;
+    /// A bit for each of the values that equals `wanted`.
+    fn equal_halves(values: &[u16; 64], wanted: u16) -> u64;
+    fn largest_words(a: Self::Words, b: Self::Words) -> Self::Words;
+    fn largest_word(a: Self::Words) -> u32;
+    /// Stores lanes that hold signed bytes, as `LANES` bytes.
+    unsafe fn store_bytes(to: *mut i8, a: Self::Words);
 
-    /// For each lane, the sum of one set's products.
-    unsafe fn dot(values: Values, weights: &[Self::Ints; 4], set: &Set) -> Self::Ints;
-    /// For each group, the sum of its products: the first set's groups, then the second's.
-    unsafe fn dot_groups(
-        values: Values,
-        weights: &[[Self::Ints; 4]; 2],
-        sets: &[Set; 2],
-    ) -> Self::Ints;
+    fn to_floats(a: Self::Words) -> Self::Floats;
+    /// The nearest whole numbers.
+    fn round(a: Self::Floats) -> Self::Words;
+    /// The 16-bit float in the low half of each lane.
+    fn low_halves(a: Self::Words) -> Self::Floats;
+    /// One 16-bit float, in all lanes.
+    fn half(bits: u16) -> Self::Floats;
+    fn from_bits(a: Self::Words) -> Self::Floats;
+    fn to_bits(a: Self::Floats) -> Self::Words;
 
-    unsafe fn to_floats(a: Self::Ints) -> Self::Floats;
-    unsafe fn bits_as_floats(a: Self::Ints) -> Self::Floats;
-    unsafe fn multiply(a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `sum + a * b`
-    unsafe fn add_product(sum: Self::Floats, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `sum - a * b`
-    unsafe fn subtract_product(sum: Self::Floats, a: Self::Floats, b: Self::Floats)
-    -> Self::Floats;
-    /// Adds up the lanes of each of eight rows, whose vectors lie `stride` apart.
-    unsafe fn row_sums(vectors: *const Self::Floats, stride: usize) -> [f32; 8];
+    unsafe fn load(from: *const f32) -> Self::Floats;
+    unsafe fn load_f16(from: *const u16) -> Self::Floats;
+    unsafe fn load_u16(from: *const u16) -> Self::Words;
+    unsafe fn load_i8(from: *const i8) -> Self::Words;
+    unsafe fn store(to: *mut f32, a: Self::Floats);
+    fn float(value: f32) -> Self::Floats;
+    fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn subtract(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn multiply(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn divide(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`
+    fn multiply_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Gives `b` where either is NaN.
+    fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Gives `b` where either is NaN.
+    fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `value` where `a < b` does not hold, and else `otherwise`.
+    fn unless_less(
+        a: Self::Floats,
+        b: Self::Floats,
+        value: Self::Floats,
+        otherwise: Self::Floats,
+    ) -> Self::Floats;
+    /// The sum of each vector's lanes.
+    fn sums(vectors: [Self::Floats; 4]) -> [f32; 4];
 }
 
-/// Defines trait functions that are each one expression of intrinsics.
+/// Defines functions of [`Simd`] that are each an expression of intrinsics.
+#[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+    ($($($keyword:ident)+ ($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        unsafe fn $name($($argument: $kind),*) -> $result {
-            // SAFETY: the caller vouches for the instructions, and for the bytes that are read.
+        $($keyword)+ ($($argument: $kind),*) $(-> $result)? {
+            // SAFETY: the CPU has the instructions, as this module's head explains, and the caller
+            // of an unsafe function vouches for the memory.
             unsafe { $body }
         }
     )*};
 }
+#[cfg(target_arch = "x86_64")]
 use intrinsics;
+
+/// An array with an expression for each index. Unlike `array::from_fn` it is always inlined and
+/// unrolled, so that vectors stay in registers and indices are constants.
+macro_rules! each {
+    ($index:ident in $count:expr => $value:expr) => {
+        $crate::simd::unrolled::<_, { $count }>(
+            #[inline(always)]
+            |$index: usize| $value,
+        )
+    };
+}
+pub(crate) use each;
+
+#[inline(always)]
+pub(crate) fn unrolled<T: Copy, const N: usize>(mut value: impl FnMut(usize) -> T) -> [T; N] {
+    const { assert!(N <= 8) };
+    let mut values = [value(0); N];
+    macro_rules! indices {
+        ($($index:literal)*) => {$(
+            if const { $index < N } {
+                values[$index % N] = value($index);
+            }
+        )*};
+    }
+    indices!(1 2 3 4 5 6 7);
+    values
+}
+
+/// Runs a block as a function of its own, compiled for the instructions.
+macro_rules! compiled {
+    ($simd:ident, $work:expr) => {
+        $simd::call(
+            #[inline(always)]
+            move || $work,
+        )
+    };
+}
+pub(crate) use compiled;

@@ -1,78 +1,84 @@
-//! Random weights in each format, and their values by the format's definition, one at a time.
+//! Random weights in each format, and their values by the engine's own definition.
 
+use std::ffi::CStr;
+
+use berth_ggml::sys;
 use berth_kernels::Format;
-use half::f16;
+use half::{bf16, f16};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-/// Every bit is random but those of the floats, which keep weights near `size`.
-pub fn random(format: Format, values: usize, size: f32, random: &mut SmallRng) -> Vec<u8> {
-    let mut bytes = vec![0; format.row_bytes(values)];
-    random.fill(&mut bytes[..]);
-    for block in bytes.chunks_mut(format.block().1) {
-        let mut set = |at: usize, largest: f32| {
-            block[at..at + 2].copy_from_slice(
-                &f16::from_f32(size / largest * random.random_range(1.0..3.0)).to_le_bytes(),
-            );
-        };
-        match format {
-            Format::Q4K | Format::Q5K => {
-                set(0, if format == Format::Q4K { 480.0 } else { 960.0 });
-                set(2, 64.0);
-            }
-            Format::Q6K => set(208, 4096.0),
-            Format::Q8_0 => set(0, 128.0),
-            Format::Mxfp4 => block[0] = (125.0 + size.log2()) as u8 + block[0] % 3,
-        }
-    }
-    bytes
-}
-
-fn half(block: &[u8], at: usize) -> f64 {
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f64()
-}
-
-fn value(format: Format, block: &[u8], index: usize) -> f64 {
-    let (group, within) = (index / 32, index % 32);
+/// Where a block's 16-bit floats lie.
+fn float_fields(format: Format) -> &'static [usize] {
     match format {
-        Format::Q4K | Format::Q5K => {
-            let packed = &block[4..16];
-            let (scale, offset) = match group {
-                0..4 => (packed[group] & 63, packed[group + 4] & 63),
-                _ => (
-                    packed[group + 4] & 15 | packed[group - 4] >> 6 << 4,
-                    packed[group + 4] >> 4 | packed[group] >> 6 << 4,
-                ),
-            };
-            let low = block[block.len() - 128 + group / 2 * 32 + within] >> (group % 2 * 4) & 15;
-            let top = if format == Format::Q5K {
-                block[16 + within] >> group & 1
-            } else {
-                0
-            };
-            half(block, 0) * f64::from(scale) * f64::from(top << 4 | low)
-                - half(block, 2) * f64::from(offset)
-        }
-        Format::Q6K => {
-            let low = block[group / 4 * 64 + group % 2 * 32 + within] >> (group % 4 / 2 * 4) & 15;
-            let top = block[128 + group / 4 * 32 + within] >> (group % 4 * 2) & 3;
-            half(block, 208)
-                * f64::from(block[192 + index / 16] as i8)
-                * (f64::from(top << 4 | low) - 32.0)
-        }
-        Format::Q8_0 => half(block, 0) * f64::from(block[2 + index] as i8),
-        Format::Mxfp4 => {
-            let code = block[1 + index % 16] >> (index / 16 * 4) & 15;
-            let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
-            (if code < 8 { size } else { -size }) * 2f64.powi(i32::from(block[0]) - 127)
+        Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K => &[0, 2],
+        Format::Q2K => &[80, 82],
+        Format::Q3K => &[108],
+        Format::Q6K => &[208],
+        _ => &[0],
+    }
+}
+
+/// Sets a block's floats near `unit`, and leaves its other bits.
+pub fn scale(format: Format, block: &mut [u8], unit: f32, random: &mut SmallRng) {
+    let mut value =
+        |unit: f32| unit * random.random_range(1.0..3.0) * [1.0, -1.0][random.random_range(0..2)];
+    match format {
+        Format::F32 => block.copy_from_slice(&value(unit).to_le_bytes()),
+        Format::Bf16 => block.copy_from_slice(&bf16::from_f32(value(unit)).to_le_bytes()),
+        Format::Mxfp4 => block[0] = (value(unit).abs().to_bits() >> 23) as u8,
+        _ => {
+            // An offset is about as large as the values that it centres.
+            for (&at, size) in float_fields(format).iter().zip([1.0, 4.0]) {
+                block[at..at + 2].copy_from_slice(&f16::from_f32(value(unit * size)).to_le_bytes());
+            }
         }
     }
+}
+
+/// Every bit is random but those of the floats, which keep weights near `size`.
+pub fn random(format: Format, count: usize, size: f32, random: &mut SmallRng) -> Vec<u8> {
+    let mut blocks = |count: usize, unit: f32| {
+        let mut bytes = vec![0; format.row_bytes(count)];
+        random.fill(&mut bytes[..]);
+        (bytes.chunks_mut(format.block().1)).for_each(|block| scale(format, block, unit, random));
+        bytes
+    };
+    let squares: f64 = values(format, &blocks(1024, 1.0))
+        .iter()
+        .map(|value| value * value)
+        .sum();
+    blocks(count, size / (squares / 1024.0).sqrt() as f32)
 }
 
 pub fn values(format: Format, bytes: &[u8]) -> Vec<f64> {
+    if format == Format::F32 {
+        return bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&value| f32::from_le_bytes(value).into())
+            .collect();
+    }
     let (count, length) = format.block();
-    bytes
-        .chunks(length)
-        .flat_map(|block| (0..count).map(move |index| value(format, block, index)))
-        .collect()
+    let mut values = vec![0f32; bytes.len() / length * count];
+    #[allow(unsafe_code)]
+    // SAFETY: the types exist and have static names, and the sizes are checked against the type's.
+    unsafe {
+        let mut all = (0..sys::GGML_TYPE_COUNT).map(|kind| &*sys::ggml_get_type_traits(kind));
+        let named = |traits: &&sys::ggml_type_traits| {
+            CStr::from_ptr(traits.type_name).to_bytes() == format.name().as_bytes()
+        };
+        let traits = all.find(named).expect("the engine knows the name");
+        assert_eq!(
+            (traits.blck_size as usize, traits.type_size),
+            format.block()
+        );
+        traits.to_float.unwrap()(
+            bytes.as_ptr().cast(),
+            values.as_mut_ptr(),
+            values.len() as i64,
+        );
+    }
+    values.into_iter().map(f64::from).collect()
 }

@@ -1,0 +1,299 @@
+//! Attention for many queries on the same keys: a prompt's, or those of latent attention.
+//!
+//! Each lane holds a query. Keys and values are widened once for all of them, and scoring and
+//! mixing are then the same small product, in which no sum crosses lanes.
+
+use super::cache::Upcoming;
+use super::mask::{self, HIDDEN};
+use super::softmax::{self, NO_PEAK, Partial};
+use super::{Attention, Deliver, Keys, Tile, carve};
+use crate::simd::{CACHE_LINE, Floats, Simd, compiled, each};
+
+pub(super) const MOST_QUERIES: usize = 96;
+/// Keys that are weighed together.
+const CHUNK: usize = 12 * ROWS;
+/// The product's sums in registers: this many vectors of queries,
+const VECTORS: usize = 2;
+/// by this many keys or columns.
+const ROWS: usize = 6;
+
+/// Up to [`VECTORS`] vectors of queries. Each buffer is rows of that many lanes.
+struct Block<'a> {
+    /// A row for each column.
+    queries: &'a [f32],
+    results: &'a mut [f32],
+    /// A row of peaks, and one of totals.
+    softmax: &'a mut [f32],
+    /// A row for each key that has biases.
+    biases: &'a [f32],
+}
+
+/// Widened rows, as many as a multiple of [`ROWS`].
+#[derive(Clone, Copy)]
+struct Chunk<'a> {
+    count: usize,
+    keys: &'a [f32],
+    key_stride: usize,
+    values: &'a [f32],
+    value_stride: usize,
+}
+
+pub(super) fn attend<S: Simd>(
+    attention: &Attention,
+    tile: &Tile,
+    visible: Keys,
+    memory: &mut Vec<f32>,
+    deliver: Deliver,
+) {
+    let (keys, values) = (&attention.keys, &attention.values);
+    let (key_width, value_width) = (keys.heads.width, values.heads.width.next_multiple_of(ROWS));
+    let (count, head) = (
+        tile.tokens.len() * tile.heads.len(),
+        tile.heads.start / attention.sharing(),
+    );
+    let (lanes, is_latent) = (VECTORS * S::LANES, values.is_part_of(keys));
+    let padded = count.next_multiple_of(lanes);
+    let (key_stride, value_stride) = (
+        keys.widened_stride(),
+        if is_latent { keys } else { values }.widened_stride(),
+    );
+    let [
+        queries,
+        results,
+        softmax,
+        biases,
+        scores,
+        key_rows,
+        value_rows,
+        row,
+    ] = carve(
+        memory,
+        [
+            padded * key_width,
+            padded * value_width,
+            padded * 2,
+            padded * CHUNK,
+            lanes * CHUNK,
+            CHUNK * key_stride + ROWS,
+            if is_latent {
+                0
+            } else {
+                CHUNK * value_stride + ROWS
+            },
+            value_width,
+        ],
+    );
+    // Each query's token and head, with where its lane starts in a buffer of this many rows.
+    let members = || {
+        let all = tile
+            .tokens
+            .clone()
+            .flat_map(|token| tile.heads.clone().map(move |head| (token, head)));
+        all.enumerate().map(move |(index, query)| {
+            (query, move |rows: usize| {
+                index / lanes * lanes * rows + index % lanes
+            })
+        })
+    };
+
+    queries.fill(0.0);
+    results.fill(0.0);
+    biases.fill(0.0);
+    for block in softmax.chunks_mut(2 * lanes) {
+        block[..lanes].fill(NO_PEAK);
+        block[lanes..].fill(0.0);
+    }
+    let factor = attention.query_factor();
+    for ((token, head), lane) in members() {
+        let query = &attention.queries.from(token, head)[..key_width];
+        (queries[lane(key_width)..]
+            .iter_mut()
+            .step_by(lanes)
+            .zip(query))
+        .for_each(|(to, value)| *to = value * factor);
+    }
+
+    for (index, positions) in visible.positions.chunks(CHUNK).enumerate() {
+        keys.widen::<S>(positions, head, key_rows);
+        values.widen::<S>(positions, head, value_rows);
+        let plain = visible
+            .plain
+            .saturating_sub(index * CHUNK)
+            .min(positions.len());
+        for (key, &position) in positions.iter().enumerate().skip(plain) {
+            // Zero times NaN would reach the tokens that do not see this key, so its NaN goes to
+            // the scores of those that do.
+            let rows = if is_latent {
+                &mut *key_rows
+            } else {
+                &mut *value_rows
+            };
+            let row = &mut rows[key * value_stride..][..values.heads.width];
+            let is_spoilt = !row.iter().fold(true, |all, value| all & value.is_finite());
+            if is_spoilt {
+                row.fill(0.0);
+            }
+            let mut members = members();
+            for token in tile.tokens.clone() {
+                let bias = match attention.biases(token)[position as usize] {
+                    HIDDEN => f32::NEG_INFINITY,
+                    _ if is_spoilt => f32::NAN,
+                    bits => mask::bias(bits),
+                };
+                (members.by_ref().take(tile.heads.len()))
+                    .for_each(|(_, lane)| biases[lane(CHUNK) + (key - plain) * lanes] = bias);
+            }
+        }
+        let chunk = Chunk {
+            count: positions.len(),
+            keys: key_rows,
+            key_stride,
+            values: if is_latent { key_rows } else { value_rows },
+            value_stride,
+        };
+        let next = visible
+            .positions
+            .get((index + 1) * CHUNK..)
+            .unwrap_or_default();
+        let next = &next[..next.len().min(CHUNK)];
+        let mut upcoming = [keys, values].map(|cache| Upcoming::new(cache, next, head..head + 1));
+        for block in 0..padded / lanes {
+            let run = match (count - block * lanes).div_ceil(S::LANES) {
+                1 => weigh::<S, 1>,
+                _ => weigh::<S, VECTORS>,
+            };
+            let rows = |rows: usize| block * lanes * rows..(block + 1) * lanes * rows;
+            let block = Block {
+                queries: &queries[rows(key_width)],
+                results: &mut results[rows(value_width)],
+                softmax: &mut softmax[rows(2)],
+                biases: &biases[rows(CHUNK)][..(positions.len() - plain) * lanes],
+            };
+            run(attention, block, chunk, scores, &mut upcoming);
+        }
+    }
+
+    for ((token, head), lane) in members() {
+        (row.iter_mut()
+            .zip(results[lane(value_width)..].iter().step_by(lanes)))
+        .for_each(|(to, value)| *to = *value);
+        deliver(
+            token,
+            head,
+            Partial {
+                peak: softmax[lane(2)],
+                total: softmax[lane(2) + lanes],
+                values: row,
+            },
+        );
+    }
+}
+
+/// Adds `scalars[step * strides.0 + row * strides.1] * vectors[step]` to each row of `sums`.
+#[inline(always)]
+fn product<S: Simd, const V: usize>(
+    mut sums: [[Floats<S>; V]; ROWS],
+    scalars: &[f32],
+    (step_stride, row_stride): (usize, usize),
+    vectors: &[f32],
+) -> [[Floats<S>; V]; ROWS] {
+    let steps = vectors.chunks_exact(VECTORS * S::LANES);
+    assert!((steps.len() - 1) * step_stride + (ROWS - 1) * row_stride < scalars.len());
+    for (step, vectors) in steps.enumerate() {
+        let vectors = each!(vector in V => Floats::<S>::load(&vectors[vector * S::LANES..]));
+        each!(row in ROWS => {
+            // SAFETY: the last was checked above.
+            let scalar = Floats::all(unsafe { *scalars.get_unchecked(step * step_stride + row * row_stride) });
+            each!(vector in V => sums[row][vector] = scalar.mul_add(vectors[vector], sums[row][vector]));
+        });
+    }
+    sums
+}
+
+/// Adds a chunk of keys to a block's results.
+fn weigh<S: Simd, const V: usize>(
+    attention: &Attention,
+    block: Block,
+    chunk: Chunk,
+    scores: &mut [f32],
+    upcoming: &mut [Upcoming; 2],
+) {
+    let lanes = VECTORS * S::LANES;
+    let Block {
+        queries,
+        results,
+        softmax,
+        biases,
+    } = block;
+    let lines =
+        [attention.keys, attention.values].map(|cache| cache.row_bytes().div_ceil(CACHE_LINE) + 1);
+    let all_scores = &mut *scores;
+    // Rows past the last key hold anything, and their scores are not used.
+    compiled!(
+        S,
+        for (first, scores) in (0..chunk.count)
+            .step_by(ROWS)
+            .zip(all_scores.chunks_exact_mut(ROWS * lanes))
+        {
+            each!(cache in 2 => upcoming[cache].fetch::<S>(lines[cache]));
+            let keys = &chunk.keys[first * chunk.key_stride..];
+            let sums = product(
+                [[Floats::<S>::all(0.0); V]; ROWS],
+                keys,
+                (1, chunk.key_stride),
+                queries,
+            );
+            each!(row in ROWS => each!(vector in V => sums[row][vector].store(&mut scores[row * lanes + vector * S::LANES..])));
+        }
+    );
+
+    let scores = &mut scores[..chunk.count * lanes];
+    let weights = &mut *scores;
+    let fades = compiled!(S, {
+        if attention.soft_cap.is_some() {
+            for scores in weights.chunks_exact_mut(S::LANES) {
+                attention.capped(Floats::<S>::load(scores)).store(scores);
+            }
+        }
+        for (scores, biases) in weights
+            .rchunks_exact_mut(S::LANES)
+            .zip(biases.rchunks_exact(S::LANES))
+        {
+            softmax::biased(Floats::<S>::load(scores), Floats::load(biases)).store(scores);
+        }
+        let earlier = each!(vector in V => Floats::<S>::load(&softmax[vector * S::LANES..]));
+        let mut peaks = earlier;
+        for scores in weights.chunks_exact(lanes) {
+            each!(vector in V => peaks[vector] = peaks[vector].max(Floats::load(&scores[vector * S::LANES..])));
+        }
+        let fades = each!(vector in V => softmax::weight(earlier[vector], peaks[vector]));
+        let mut totals = each!(vector in V => Floats::load(&softmax[lanes + vector * S::LANES..]) * fades[vector]);
+        for scores in weights.chunks_exact_mut(lanes) {
+            each!(vector in V => {
+                let scores = &mut scores[vector * S::LANES..];
+                let weight = softmax::weight(Floats::load(scores), peaks[vector]);
+                weight.store(scores);
+                totals[vector] = totals[vector] + weight;
+            });
+        }
+        each!(vector in V => {
+            peaks[vector].store(&mut softmax[vector * S::LANES..]);
+            totals[vector].store(&mut softmax[lanes + vector * S::LANES..]);
+        });
+        fades
+    });
+
+    compiled!(
+        S,
+        for (index, results) in results.chunks_exact_mut(ROWS * lanes).enumerate() {
+            let faded = each!(row in ROWS => each!(vector in V => Floats::load(&results[row * lanes + vector * S::LANES..]) * fades[vector]));
+            let sums = product(
+                faded,
+                &chunk.values[index * ROWS..],
+                (chunk.value_stride, 1),
+                scores,
+            );
+            each!(row in ROWS => each!(vector in V => sums[row][vector].store(&mut results[row * lanes + vector * S::LANES..])));
+        }
+    )
+}

@@ -1,0 +1,37 @@
+//! Q4_K: two 16-bit floats, a 6-bit scale and minimum for each group, and 4-bit values. Each 32
+//! bytes hold one group in their low halves, and the next in their high halves.
+
+use super::Block;
+use super::unpack::{Bits, Factors, Group, quantized};
+use crate::simd::{Simd, each};
+
+/// Those of groups 0 to 3 are the low six bits of two words' bytes. The others have their top two
+/// bits above those, and their low four in a third word.
+#[inline(always)]
+pub(super) fn factors<S: Simd>(block: Block<S>) -> [Factors<S>; 8] {
+    let [units, scales, minima, lows] = block.four_words(0);
+    let scales = [
+        scales.fields(0, 6),
+        lows.fields(0, 4) | scales.fields_at(6, 2, 4),
+    ];
+    let minima = [
+        minima.fields(0, 6),
+        lows.fields(4, 4) | minima.fields_at(6, 2, 4),
+    ];
+    let (scale, offset) = (units.f16(), (units >> 16).f16() * -1.0);
+    each!(group in 8 => Factors {
+        scale: scale * scales[group / 4].byte(group % 4),
+        offset: offset * minima[group / 4].byte(group % 4),
+    })
+}
+
+quantized!(Q4K: 256 values in 144 bytes, Bits<4>, |block, give| {
+    let factors = factors(block);
+    for pair in 0..4 {
+        let words = block.eight_words(16 + 32 * pair);
+        each!(half in 2 => {
+            let values = each!(index in 8 => words[index].fields(4 * half, 4));
+            give(Group::new(values, factors[2 * pair + half]));
+        });
+    }
+});

@@ -1,0 +1,146 @@
+//! The product for unquantised weights, with which attention also scores its keys.
+
+use super::{Ahead, Multiply, Products};
+use crate::formats::Float;
+use crate::input::Form;
+use crate::simd::{Floats, MOST_LANES, Simd, compiled, each};
+
+/// Rows whose lanes are added up together.
+pub(crate) const ROWS: usize = 4;
+/// With [`ROWS`], as many as the registers have sums for.
+pub(crate) const TOKENS: usize = 2;
+/// How far past the rows in use weights are asked for, in bytes.
+const AHEAD: usize = 2048;
+
+pub(crate) fn of<S: Simd, F: Float>() -> (Multiply, Form) {
+    (multiply::<S, F>, Form::Floats)
+}
+
+/// Each token's products with the rows. `between` runs once for each vector of columns.
+///
+/// # Safety
+/// The rows have these columns. So have the tokens, with zeros up to a whole vector.
+#[inline(always)]
+pub(crate) unsafe fn dots<S: Simd, F: Float, const T: usize>(
+    rows: [*const u8; ROWS],
+    tokens: [*const f32; T],
+    columns: usize,
+    mut between: impl FnMut(),
+) -> [[f32; ROWS]; T] {
+    let mut sums = [[Floats::<S>::all(0.0); ROWS]; T];
+    let whole = columns / S::LANES * S::LANES;
+    // SAFETY: the caller's promise. The last columns are read from a copy that has room.
+    unsafe {
+        for vector in 0..columns / S::LANES {
+            between();
+            accumulate::<S, F, T>(
+                rows,
+                vector * S::LANES,
+                tokens,
+                vector * S::LANES,
+                &mut sums,
+            );
+        }
+        if whole < columns {
+            let mut rests = [[0f32; MOST_LANES]; ROWS];
+            let rests = each!(row in ROWS => {
+                let rest = rests[row].as_mut_ptr().cast::<u8>();
+                rest.copy_from_nonoverlapping(rows[row].add(whole * F::BLOCK.1), (columns - whole) * F::BLOCK.1);
+                rest.cast_const()
+            });
+            accumulate::<S, F, T>(rests, 0, tokens, whole, &mut sums);
+        }
+    }
+    each!(token in T => Floats::sums(sums[token]))
+}
+
+/// # Safety
+/// The rows have a vector at `row_column`, and the tokens at `column`.
+#[inline(always)]
+unsafe fn accumulate<S: Simd, F: Float, const T: usize>(
+    rows: [*const u8; ROWS],
+    row_column: usize,
+    tokens: [*const f32; T],
+    column: usize,
+    sums: &mut [[Floats<S>; ROWS]; T],
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let inputs = each!(token in T => Floats::<S>(S::load(tokens[token].add(column))));
+        each!(row in ROWS => {
+            let weights = F::load::<S>(rows[row], row_column);
+            each!(token in T => sums[token][row] = weights.mul_add(inputs[token], sums[token][row]));
+        });
+    }
+}
+
+/// # Safety
+/// The rule of [`Multiply`].
+unsafe fn multiply<S: Simd, F: Float>(
+    weights: &[u8],
+    columns: usize,
+    tokens: &[*const u8],
+    products: &mut [Products],
+) {
+    let passes = tokens.len().div_ceil(TOKENS);
+    // One pass reads just ahead of itself. Several share out the asking for the next run of rows.
+    let lead = if passes == 1 {
+        ROWS * columns * F::BLOCK.1 + AHEAD
+    } else {
+        weights.len()
+    };
+    for (pass, (tokens, products)) in tokens
+        .chunks(TOKENS)
+        .zip(products.chunks_mut(TOKENS))
+        .enumerate()
+    {
+        let ahead = Ahead(
+            weights
+                .as_ptr()
+                .wrapping_add(lead + pass * weights.len() / passes),
+        );
+        let run = match tokens.len() {
+            1 => run::<S, F, 1>,
+            _ => run::<S, F, TOKENS>,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { run(weights, columns, tokens, products, ahead, passes) };
+    }
+}
+
+/// # Safety
+/// The rule of [`Multiply`].
+unsafe fn run<S: Simd, F: Float, const T: usize>(
+    weights: &[u8],
+    columns: usize,
+    tokens: &[*const u8],
+    products: &mut [Products],
+    mut ahead: Ahead,
+    passes: usize,
+) {
+    let (row_bytes, step_bytes) = (columns * F::BLOCK.1, ROWS * S::LANES * F::BLOCK.1);
+    let (tokens, share) = (
+        each!(token in T => tokens[token].cast()),
+        step_bytes.div_ceil(passes),
+    );
+    compiled!(
+        S,
+        for (index, rows) in weights.chunks_exact(ROWS * row_bytes).enumerate() {
+            let rows = each!(row in ROWS => rows[row * row_bytes..].as_ptr());
+            // SAFETY: the caller's promise; the form fills its last group with zeros.
+            let dots = unsafe {
+                dots::<S, F, T>(
+                    rows,
+                    tokens,
+                    columns,
+                    #[inline(always)]
+                    || {
+                        { ahead }.fetch::<S>(step_bytes);
+                        ahead.0 = ahead.0.wrapping_add(share);
+                    },
+                )
+            };
+            each!(token in T => products[token].0[index * ROWS..][..ROWS].copy_from_slice(&dots[token]));
+        }
+    )
+}

@@ -1,0 +1,326 @@
+//! The product for quantised weights, of any type.
+//!
+//! A vector holds four weights of each of several rows, and meets the same four activations in
+//! every lane, so no sum ever crosses lanes. For a token or two, weights go from the file's bytes
+//! straight into the product. For more, they are unpacked once into a tile in the L1 cache.
+
+use std::mem::MaybeUninit;
+
+use super::{Ahead, Multiply, Products};
+use crate::formats::{Block, Factors, Group, Unpack, Values};
+use crate::input::{Form, GROUP, Quantized};
+use crate::simd::{CACHE_LINE, Floats, Simd, Words, compiled, each};
+
+/// A tile is this many vectors of rows,
+const VECTORS: usize = 2;
+/// and this many groups long.
+const TILE_GROUPS: usize = 16;
+/// How far past the rows in use weights are asked for, in bytes.
+const AHEAD: usize = 2048;
+
+pub(crate) fn of<S: Simd, F: Unpack>() -> (Multiply, Form) {
+    (multiply::<S, F>, form::<S, F::Values>())
+}
+
+const fn form<S: Simd, V: Values>() -> Form {
+    if V::BITS == 8 && !S::SUMS_WHOLE_LANES {
+        Form::Nibbles
+    } else {
+        Form::Bytes
+    }
+}
+
+/// The whole-number products of one group, for each of its scales.
+type Dots<S, const R: usize, const T: usize> = [[[Words<S>; R]; T]; 2];
+
+/// Multiplies one group of `R` vectors of rows by that group of `T` tokens.
+///
+/// # Safety
+/// The groups are in the form for these values.
+#[inline(always)]
+unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
+    weights: &[Group<S>; R],
+    groups: [*const Quantized<0>; T],
+) -> Dots<S, R, T> {
+    let planes = if form::<S, V>() == Form::Nibbles {
+        2
+    } else {
+        1
+    };
+    // The vectors under one scale, and how many of them add up within 16 bits.
+    let span = 8 / V::SCALES;
+    let run = if S::SUMS_WHOLE_LANES || planes == 2 {
+        span
+    } else {
+        span.min(128 >> V::BITS)
+    };
+    let zero = Words::<S>::all(0);
+    each!(half in 2 => {
+        let (mut whole, mut partial) = ([[zero; R]; T], [[zero; R]; T]);
+        each!(plane in 2 => each!(step in 8 => if half < V::SCALES && plane < planes && step < span {
+            let vector = half * span + step;
+            each!(token in T => {
+                // SAFETY: the caller's promise; the planes follow the head.
+                let four = unsafe { *groups[token].add(1).cast::<u32>().add(8 * plane + vector) };
+                each!(rows in R => {
+                    let (whole, partial) = (&mut whole[token][rows], &mut partial[token][rows]);
+                    let sum = S::add_products(partial.0, weights[rows].values[vector].0, S::word(four));
+                    *partial = Words(S::settle(sum));
+                    if step % run == run - 1 {
+                        *whole = *whole + Words(S::whole_sums(partial.0, 4 * (planes - 1 - plane) as u32));
+                        *partial = zero;
+                    }
+                });
+            });
+        }));
+        whole
+    })
+}
+
+/// Scales one group's products, and adds them to the sums.
+#[inline(always)]
+fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
+    dots: &Dots<S, R, T>,
+    factors: [&[Factors<S>; 2]; R],
+    groups: [&Quantized<0>; T],
+    sums: &mut [[Floats<S>; R]; T],
+) {
+    each!(token in T => each!(rows in R => {
+        let (group, factors) = (groups[token], factors[rows]);
+        let mut scaled = factors[0].offset * group.sums[V::SCALES - 1];
+        if V::SCALES == 2 {
+            scaled = factors[1].offset.mul_add(Floats::all(group.sums[2]), scaled);
+            scaled = dots[1][token][rows].floats().mul_add(factors[1].scale, scaled);
+        }
+        scaled = dots[0][token][rows].floats().mul_add(factors[0].scale, scaled);
+        sums[token][rows] = scaled.mul_add(Floats::all(group.scale), sums[token][rows]);
+    }));
+}
+
+/// # Safety
+/// The rule of [`Multiply`].
+unsafe fn multiply<S: Simd, F: Unpack>(
+    weights: &[u8],
+    columns: usize,
+    tokens: &[*const u8],
+    products: &mut [Products],
+) {
+    let row_bytes = columns / F::BLOCK.0 * F::BLOCK.1;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match *tokens {
+            [a] => directly::<S, F, 1>(weights, row_bytes, [a], products),
+            [a, b] => directly::<S, F, 2>(weights, row_bytes, [a, b], products),
+            _ => by_tiles::<S, F>(weights, row_bytes, tokens, products),
+        }
+    }
+}
+
+/// # Safety
+/// The rule of [`Multiply`].
+unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
+    weights: &[u8],
+    row_bytes: usize,
+    tokens: [*const u8; T],
+    products: &mut [Products],
+) {
+    let mut ahead = Ahead(weights.as_ptr().wrapping_add(S::LANES * row_bytes + AHEAD));
+    compiled!(
+        S,
+        for (vector, rows) in weights.chunks_exact(S::LANES * row_bytes).enumerate() {
+            let (mut sums, mut offset) = ([[Floats::<S>::all(0.0)]; T], 0);
+            for block in 0..row_bytes / F::BLOCK.1 {
+                ahead.fetch::<S>(S::LANES * F::BLOCK.1);
+                // SAFETY: the block lies within each row, and the tokens have a group for each of the
+                // rows' groups.
+                unsafe {
+                    let block =
+                        Block::new(rows.as_ptr().add(block * F::BLOCK.1), row_bytes, F::BLOCK.1);
+                    F::unpack::<S>(
+                        block,
+                        #[inline(always)]
+                        |group| {
+                            let groups = each!(token in T => tokens[token].add(offset).cast());
+                            let dots = dots::<S, F::Values, 1, T>(&[group], groups);
+                            accumulate::<S, F::Values, 1, T>(
+                                &dots,
+                                [&group.factors],
+                                each!(token in T => &*groups[token]),
+                                &mut sums,
+                            );
+                            offset += form::<S, F::Values>().group_bytes();
+                        },
+                    );
+                }
+            }
+            each!(token in T => sums[token][0].store(&mut products[token].0[vector * S::LANES..]));
+        }
+    )
+}
+
+type Tile<S> = [[Group<S>; VECTORS]];
+
+/// # Safety
+/// The rule of [`Multiply`].
+unsafe fn by_tiles<S: Simd, F: Unpack>(
+    weights: &[u8],
+    row_bytes: usize,
+    tokens: &[*const u8],
+    products: &mut [Products],
+) {
+    let (groups_per_block, block_bytes) = (F::BLOCK.0 / GROUP, F::BLOCK.1);
+    let (blocks, tile_blocks) = (row_bytes / block_bytes, TILE_GROUPS / groups_per_block);
+    let tile_rows = VECTORS * S::LANES;
+    let mut tile = MaybeUninit::<[[Group<S>; VECTORS]; TILE_GROUPS]>::uninit();
+    let tile = tile.as_mut_ptr().cast::<[Group<S>; VECTORS]>();
+    let mut ahead = Ahead(weights.as_ptr().wrapping_add(tile_rows * row_bytes));
+
+    for (index, rows) in weights.chunks(tile_rows * row_bytes).enumerate() {
+        for first in (0..blocks).step_by(tile_blocks) {
+            let count = tile_blocks.min(blocks - first);
+            for vector in 0..VECTORS {
+                // A tile that the rows do not fill repeats the last of them.
+                let start = (vector * S::LANES * row_bytes).min(rows.len() - S::LANES * row_bytes);
+                let mut to = tile.cast::<Group<S>>().wrapping_add(vector);
+                compiled!(
+                    S,
+                    for block in first..first + count {
+                        // SAFETY: the block lies within each row, and the tile has room for its groups.
+                        unsafe {
+                            let block = Block::new(
+                                rows.as_ptr().add(start + block * block_bytes),
+                                row_bytes,
+                                block_bytes,
+                            );
+                            F::unpack::<S>(
+                                block,
+                                #[inline(always)]
+                                |group| {
+                                    each!(index in 8 => (*to).values[index] = group.values[index]);
+                                    each!(half in 2 => if half < F::Values::SCALES {
+                                        (*to).factors[half] = group.factors[half];
+                                    });
+                                    to = to.add(VECTORS);
+                                },
+                            );
+                        }
+                    }
+                );
+            }
+            let place = Place {
+                first_group: first * groups_per_block,
+                first_row: index * tile_rows,
+                ahead,
+                ahead_bytes: tile_rows * count * block_bytes,
+            };
+            ahead.0 = ahead.0.wrapping_add(place.ahead_bytes);
+            // SAFETY: the caller's promise, and these groups were just written.
+            unsafe {
+                let tile = std::slice::from_raw_parts(tile, count * groups_per_block);
+                sweep::<S, F::Values>(tile, place, tokens, products);
+            }
+        }
+    }
+}
+
+/// Where a tile lies in the product, and the weights to ask for while it is used.
+#[derive(Clone, Copy)]
+struct Place {
+    first_group: usize,
+    first_row: usize,
+    ahead: Ahead,
+    ahead_bytes: usize,
+}
+
+/// Adds a tile's products to those of the groups before it.
+///
+/// # Safety
+/// Each token has the tile's groups, in the form for these values.
+#[inline(never)]
+unsafe fn sweep<S: Simd, V: Values>(
+    tile: &Tile<S>,
+    mut place: Place,
+    mut tokens: &[*const u8],
+    mut products: &mut [Products],
+) {
+    let most = tokens_at_once::<S, V>();
+    place.ahead_bytes = place
+        .ahead_bytes
+        .div_ceil(tokens.len().div_ceil(most) * tile.len());
+    while !tokens.is_empty() {
+        // Two runs of two are quicker than three and one.
+        let count = if tokens.len() == most + 1 {
+            most - 1
+        } else {
+            most.min(tokens.len())
+        };
+        let run = match count {
+            1 => run::<S, V, 1>,
+            2 => run::<S, V, 2>,
+            3 => run::<S, V, 3>,
+            _ => run::<S, V, 4>,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { run(tile, &mut place, tokens, products) };
+        (tokens, products) = (&tokens[count..], &mut products[count..]);
+    }
+}
+
+/// As many as the registers have sums for.
+const fn tokens_at_once<S: Simd, V: Values>() -> usize {
+    if S::SUMS_WHOLE_LANES || (V::BITS <= 4 && V::SCALES == 1) {
+        4
+    } else {
+        3
+    }
+}
+
+/// # Safety
+/// As for [`sweep`].
+unsafe fn run<S: Simd, V: Values, const T: usize>(
+    tile: &Tile<S>,
+    place: &mut Place,
+    tokens: &[*const u8],
+    products: &mut [Products],
+) {
+    compiled!(S, {
+        let Place {
+            first_group,
+            first_row,
+            mut ahead,
+            ahead_bytes,
+        } = *place;
+        let (tokens, products) = (each!(token in T => tokens[token]), &mut products[..T]);
+        let mut sums = each!(token in T => each!(rows in VECTORS => match first_group {
+            0 => Floats::<S>::all(0.0),
+            _ => Floats::load(&products[token].0[first_row + rows * S::LANES..]),
+        }));
+        for (group, weights) in (first_group..).zip(tile) {
+            if ahead_bytes <= CACHE_LINE {
+                S::prefetch(ahead.0);
+                ahead.0 = ahead.0.wrapping_add(ahead_bytes);
+            } else {
+                ahead.fetch::<S>(ahead_bytes);
+            }
+            let offset = group * form::<S, V>().group_bytes();
+            // SAFETY: the caller's promise.
+            unsafe {
+                let groups = each!(token in T => tokens[token].add(offset).cast());
+                let (dots, factors) = (
+                    dots::<S, V, VECTORS, T>(weights, groups),
+                    each!(rows in VECTORS => &weights[rows].factors),
+                );
+                accumulate::<S, V, VECTORS, T>(
+                    &dots,
+                    factors,
+                    each!(token in T => &*groups[token]),
+                    &mut sums,
+                );
+            }
+        }
+        each!(token in T => each!(rows in VECTORS => {
+            sums[token][rows].store(&mut products[token].0[first_row + rows * S::LANES..]);
+        }));
+        place.ahead = ahead;
+    })
+}
