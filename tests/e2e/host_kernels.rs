@@ -7,7 +7,7 @@ use berth_test_models::{Spec, TensorType};
 use berth_tests::{Daemon, MIB, Site};
 use serde_json::json;
 
-/// `own` with berth's kernels and `plain` with ggml's, from one file.
+/// `own` and `copied` with berth's kernels and `plain` with ggml's, from one file.
 fn config(host: &str) -> String {
     let table = |name, kernels| {
         format!(
@@ -18,6 +18,7 @@ fn config(host: &str) -> String {
     format!("{host}\npolicies.p = {{ dense = [\"host\"], hot = [] }}\n")
         + &table("own", "berth")
         + &table("plain", "ggml")
+        + &table("copied", "berth").replace(" }", ", mmap = false }")
 }
 
 fn start(spec: &Spec) -> Daemon {
@@ -113,7 +114,7 @@ fn experts_without_a_kernel_are_repacked_as_planned() {
             .all(|it| it.fallback == Some(Fallback::Setting))
     );
 
-    // The copy is really there, and dense matrices that berth's kernels run are not part of it.
+    // The copy is really there.
     let copied = anonymous_bytes(&daemon, "own") - anonymous_bytes(&daemon, "plain");
     assert!(own.host.repacked >= 18 * MIB && plain.host.repacked == 0);
     assert!(
@@ -121,7 +122,13 @@ fn experts_without_a_kernel_are_repacked_as_planned() {
         "{copied} against {own:?}"
     );
 
-    let [own, plain] = ["own", "plain"].map(|name| logprobs(&daemon, name));
+    assert_eq!(
+        daemon.load("copied").plan.unwrap().host.total,
+        own.host.total
+    );
+
+    let [own, copied, plain] = ["own", "copied", "plain"].map(|name| logprobs(&daemon, name));
+    assert_eq!(own, copied);
     assert!(
         own.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 0.1),
         "{own:?} against {plain:?}"

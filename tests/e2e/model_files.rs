@@ -11,6 +11,9 @@ use berth_test_models::{SHAPES, Shape, Spec, TensorType, hollow};
 use nix::sys::stat::Mode;
 use tempfile::tempdir;
 
+const TOKENS: &str = "tokenizer.ggml.tokens";
+const SCORES: &str = "tokenizer.ggml.scores";
+
 /// Every kind of value, and tensors of every type whose sizes call for padding.
 fn sample() -> (Metadata, Vec<TensorShape>, Vec<u8>) {
     let values: [Value; 15] = [
@@ -35,6 +38,8 @@ fn sample() -> (Metadata, Vec<TensorShape>, Vec<u8>) {
         .into_iter()
         .enumerate()
         .for_each(|(index, value)| metadata.set(index.to_string(), value));
+    metadata.set(TOKENS, vec!["one", "", "three"]);
+    metadata.set(SCORES, vec![0.5f32; 3]);
     let shape = |&kind: &TensorType| TensorShape {
         name: kind.to_string(),
         kind,
@@ -54,9 +59,12 @@ fn read(bytes: &[u8]) -> Result<Header, String> {
 }
 
 #[test]
-fn what_is_written_reads_back() {
-    let (metadata, shapes, bytes) = sample();
+fn what_is_written_reads_back_but_for_the_tokenizers_arrays() {
+    let (mut metadata, shapes, bytes) = sample();
     let header = read(&bytes).unwrap();
+    assert_eq!(header.vocabulary, Some(3));
+    metadata.remove(TOKENS);
+    metadata.remove(SCORES);
     assert_eq!(
         (header.metadata, header.tensors.len()),
         (metadata, shapes.len())

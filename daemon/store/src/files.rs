@@ -80,6 +80,7 @@ pub struct ModelFiles {
     shards: Vec<PathBuf>,
     header_bytes: Vec<u64>,
     metadata: Metadata,
+    vocabulary: Option<u64>,
     tensors: Vec<Tensor>,
     stamp: Stamp,
 }
@@ -96,6 +97,7 @@ impl ModelFiles {
             shards: Vec::new(),
             header_bytes: Vec::new(),
             metadata: Metadata::default(),
+            vocabulary: None,
             tensors: Vec::new(),
             stamp: Stamp(Vec::new()),
         };
@@ -140,7 +142,7 @@ impl ModelFiles {
     fn add(&mut self, path: PathBuf, header: Header, state: FileState) {
         let shard = self.shards.len();
         if shard == 0 {
-            self.metadata = header.metadata;
+            (self.metadata, self.vocabulary) = (header.metadata, header.vocabulary);
         }
         self.tensors.extend(
             header
@@ -162,8 +164,14 @@ impl ModelFiles {
         &self.shards
     }
 
+    /// Without the tokenizer's arrays.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
+    }
+
+    /// How many tokens the tokenizer lists.
+    pub fn vocabulary(&self) -> Option<u64> {
+        self.vocabulary
     }
 
     /// Of all shards, in the files' order.

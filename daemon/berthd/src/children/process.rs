@@ -1,6 +1,7 @@
 //! A child process: this executable again, with a socket pair for its standard input.
 
 use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -24,6 +25,8 @@ use tracing::level_filters::LevelFilter;
 pub const EXIT_WAIT: Duration = Duration::from_secs(10);
 /// A child that has not ended by then is held in the kernel. Freeing much locked memory is slow too.
 pub const STUCK_AFTER: Duration = Duration::from_secs(60);
+
+const TUNABLES: &str = "GLIBC_TUNABLES";
 
 pub struct Child {
     process: tokio::process::Child,
@@ -63,6 +66,9 @@ impl Child {
             .kill_on_drop(true);
         for variable in crate::service::VARIABLES {
             command.env_remove(variable);
+        }
+        if matches!(job, Job::Serve(_)) {
+            command.env(TUNABLES, with_huge_pages(std::env::var_os(TUNABLES)));
         }
         let mut process = command.spawn()?;
         let stderr = process.stderr.take().expect("standard error is piped");
@@ -127,6 +133,14 @@ impl Child {
             _ => ending,
         }
     }
+}
+
+/// The engine clears its whole KV cache as it loads, which in small pages is mostly page faults.
+/// This has malloc ask for transparent huge pages. The operator's own tunables come last, and win.
+fn with_huge_pages(given: Option<OsString>) -> OsString {
+    let mut tunables = OsString::from("glibc.malloc.hugetlb=1");
+    tunables.extend(given.into_iter().flat_map(|given| [":".into(), given]));
+    tunables
 }
 
 fn describe(status: ExitStatus) -> String {

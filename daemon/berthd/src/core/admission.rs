@@ -109,7 +109,7 @@ impl Core {
         }
     }
 
-    fn next_in_line(&self) -> Option<Admission> {
+    fn next_in_line(&mut self) -> Option<Admission> {
         let in_line = self
             .models
             .iter()
@@ -117,10 +117,18 @@ impl Core {
                 Step::InLine(worker) => Some((worker, name)),
                 _ => None,
             });
-        in_line.min().map(|(worker, name)| Admission {
+        let (worker, name) = in_line.min()?;
+        let probe = match self.probes.take_ahead(name) {
+            true => Freshness::Fresh,
+            false => Freshness::Stale,
+        };
+        Some(Admission {
             model: name.clone(),
             worker,
-            stage: Stage::Room(Search::default()),
+            stage: Stage::Room(Search {
+                probe,
+                ..Search::default()
+            }),
             margins: Margins::default(),
             checks: 0,
         })

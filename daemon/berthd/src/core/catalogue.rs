@@ -97,9 +97,7 @@ impl Core {
         self.config_error = None;
         self.leases.set_cap(cap);
         self.ledger.forget_lost();
-        if let Some(admission) = &mut self.admission {
-            admission.probe_again();
-        }
+        self.probe_again();
         // Whatever kept a model from loading may have been mended.
         for model in self.models.values_mut() {
             if let Some(missing) = &mut model.missing {

@@ -9,6 +9,8 @@ pub struct Probes {
     next: Option<Round>,
     /// The callers of the probe that runs.
     running: Option<Vec<Ticket>>,
+    /// The model for which a probe was asked beside its survey, until that probe is out of date.
+    ahead_of: Option<String>,
 }
 
 #[derive(Default)]
@@ -25,12 +27,36 @@ impl Probes {
         round.callers.extend(caller);
     }
 
+    /// Asks for the probe that `model` is going to need, so that it runs beside its survey.
+    pub fn want_ahead(&mut self, model: &str, remotes: Vec<String>) {
+        self.want(remotes, None);
+        self.ahead_of = Some(model.to_owned());
+    }
+
+    pub fn forget_ahead(&mut self) {
+        self.ahead_of = None;
+    }
+
+    /// Whether the last probe, ended or not, was begun ahead for this model and still serves it.
+    /// It serves no later admission.
+    pub fn take_ahead(&mut self, model: &str) -> bool {
+        self.ahead_of.take().is_some_and(|name| name == model) && self.next.is_none()
+    }
+
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
 }
 
 impl Core {
+    /// Memory has been freed or the config has changed, so no earlier probe will do for a load.
+    pub(super) fn probe_again(&mut self) {
+        self.probes.forget_ahead();
+        if let Some(admission) = &mut self.admission {
+            admission.probe_again();
+        }
+    }
+
     pub(super) fn start_probe(&mut self) {
         if self.probes.is_running() {
             return;

@@ -40,6 +40,12 @@ impl Core {
                     unless: backing_off.map_or(model.stamp(), |failure| failure.stamp),
                 });
                 model.step = Step::Surveying;
+                // Only a new survey takes long, and a load before it would outdate the probe.
+                if model.surveyed.is_none() && model.failure.is_none() && self.admission.is_none() {
+                    self.probes.want_ahead(name, model.config.setup.remotes());
+                } else {
+                    self.probes.forget_ahead();
+                }
             }
         }
     }

@@ -88,9 +88,7 @@ impl Core {
     pub(super) fn release(&mut self, worker: WorkerId) {
         self.ledger.release(worker);
         self.leases.release(worker);
-        if let Some(admission) = &mut self.admission {
-            admission.probe_again();
-        }
+        self.probe_again();
     }
 
     pub(super) fn stop_finished_workers(&mut self) {

@@ -1,6 +1,6 @@
 //! Reads a header, in bounded time and memory whatever the bytes.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use super::value::{ARRAY, BOOL, STRING};
 use super::{MAGIC, Metadata, Tensor, TensorType, Value, alignment};
@@ -10,6 +10,9 @@ const MAX_BYTES: u64 = 128 << 20;
 const MAX_ITEMS: u64 = 1 << 22;
 const MAX_ENTRIES: u64 = 1 << 18;
 const MAX_DIMS: u32 = 4;
+
+const TOKENIZER: &str = "tokenizer.";
+const TOKENS: &str = "tokenizer.ggml.tokens";
 
 /// Each message goes on from the file's name.
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +47,10 @@ fn damaged<T>(what: impl Into<String>) -> Result<T> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
+    /// Without the tokenizer's arrays. They are nearly all of a header, and only the engine uses them.
     pub metadata: Metadata,
+    /// How many tokens the tokenizer lists.
+    pub vocabulary: Option<u64>,
     pub tensors: Vec<Tensor>,
     /// The header's own size.
     pub bytes: u64,
@@ -66,10 +72,15 @@ impl Header {
                 "it claims {tensor_count} tensors and {key_count} keys"
             ));
         }
-        let mut metadata = Metadata::default();
+        let (mut metadata, mut vocabulary) = (Metadata::default(), None);
         for _ in 0..key_count {
             let (key, id) = (reader.text()?, reader.u32()?);
-            metadata.set(key, reader.value(id)?);
+            if id == ARRAY && key.starts_with(TOKENIZER) {
+                let count = reader.skip_array()?;
+                vocabulary = (key == TOKENS).then_some(count).or(vocabulary);
+            } else {
+                metadata.set(key, reader.value(id)?);
+            }
         }
         let mut tensors: Vec<_> = (0..tensor_count)
             .map(|_| reader.tensor())
@@ -89,6 +100,7 @@ impl Header {
         }
         Ok(Self {
             metadata,
+            vocabulary,
             tensors,
             bytes: reader.at,
         })
@@ -103,7 +115,7 @@ struct Reader<R> {
     items: u64,
 }
 
-impl<R: Read> Reader<R> {
+impl<R: BufRead> Reader<R> {
     fn preamble(&mut self) -> Result<()> {
         let start = self.bytes(self.length.min(MAGIC.len() as u64))?;
         if start.is_empty() {
@@ -140,6 +152,20 @@ impl<R: Read> Reader<R> {
         self.fill(&mut bytes).map(|()| bytes)
     }
 
+    fn skip(&mut self, mut bytes: u64) -> Result<()> {
+        self.check_room(bytes)?;
+        self.at += bytes;
+        while bytes > 0 {
+            let piece = bytes.min(self.file.fill_buf()?.len() as u64);
+            if piece == 0 {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+            }
+            self.file.consume(piece as usize);
+            bytes -= piece;
+        }
+        Ok(())
+    }
+
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut bytes = [0; N];
         self.fill(&mut bytes).map(|()| bytes)
@@ -153,7 +179,7 @@ impl<R: Read> Reader<R> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// Some vocabularies hold tokens that are not UTF-8, and the engine accepts them.
+    /// The engine accepts text that is not UTF-8.
     fn text(&mut self) -> Result<String> {
         let count = self.u64()?;
         Ok(String::from_utf8_lossy(&self.bytes(count)?).into_owned())
@@ -164,11 +190,7 @@ impl<R: Read> Reader<R> {
             BOOL => Ok(Value::Bool(self.array()? != [0])),
             STRING => self.text().map(Value::String),
             ARRAY => {
-                let (id, count) = (self.u32()?, self.u64()?);
-                self.items = self.items.saturating_add(count);
-                if id == ARRAY || self.items > MAX_ITEMS {
-                    return damaged(format!("it claims an array of {count} items of type {id}"));
-                }
+                let (id, count) = self.array_head()?;
                 (0..count)
                     .map(|_| self.value(id))
                     .collect::<Result<_>>()
@@ -177,6 +199,28 @@ impl<R: Read> Reader<R> {
             _ => Value::read_number(id, |bytes| self.fill(bytes))
                 .unwrap_or_else(|| damaged(format!("a value has the unknown type {id}"))),
         }
+    }
+
+    /// The type of an array's items, and their number.
+    fn array_head(&mut self) -> Result<(u32, u64)> {
+        let (id, count) = (self.u32()?, self.u64()?);
+        self.items = self.items.saturating_add(count);
+        if id == ARRAY || self.items > MAX_ITEMS {
+            return damaged(format!("it claims an array of {count} items of type {id}"));
+        }
+        Ok((id, count))
+    }
+
+    /// Gives the number of its items.
+    fn skip_array(&mut self) -> Result<u64> {
+        let (id, count) = self.array_head()?;
+        for _ in 0..count {
+            match id {
+                STRING => self.u64().and_then(|bytes| self.skip(bytes))?,
+                _ => drop(self.value(id)?),
+            }
+        }
+        Ok(count)
     }
 
     fn tensor(&mut self) -> Result<Tensor> {

@@ -154,14 +154,6 @@ impl Metadata {
         self.get(key)?.as_str()
     }
 
-    /// How many items an array has.
-    pub fn count(&self, key: &str) -> Option<usize> {
-        match self.get(key)? {
-            Value::Array(items) => Some(items.len()),
-            _ => None,
-        }
-    }
-
     pub fn architecture(&self) -> Option<&str> {
         self.str("general.architecture")
     }

@@ -2,7 +2,8 @@
 
 use berth_api::ModelState;
 
-use super::world::{GIB, MIB, World, models};
+use super::world::{Chore, GIB, MIB, World, models};
+use crate::core::Ask;
 
 const ON_THE_CARD: &str = "policies.card.dense = [\"cuda:0\"]\n";
 
@@ -52,6 +53,30 @@ fn a_tokenizer_is_checked_once_and_only_before_an_eviction() {
         assert_eq!(world.ready(), [model]);
     }
     assert_eq!(world.tokenizer_checks, 2);
+}
+
+#[test]
+fn a_probe_runs_beside_the_survey_and_again_if_memory_is_freed_meanwhile() {
+    let mut world = World::new(&models(&[("a", 4000), ("b", 4000)]));
+    world.settle();
+    for (model, probes) in [("a", 1), ("b", 2)] {
+        world.probes = 0;
+        let ticket = world.ask(Ask::Answer {
+            model: model.into(),
+        });
+        assert!(matches!(
+            world.chores.make_contiguous(),
+            [Chore::Survey(..), Chore::Probe(_)]
+        ));
+        world.finish(1);
+        if model == "b" {
+            world.leave(world.present[0]);
+            world.ask(Ask::Unload { model: "a".into() });
+            world.finish(1);
+        }
+        world.settle();
+        assert_eq!((world.is_granted(ticket), world.probes), (true, probes));
+    }
 }
 
 #[test]

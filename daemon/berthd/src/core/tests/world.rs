@@ -39,6 +39,7 @@ pub struct World {
     pub loads_fail: bool,
     pub tokenizers_fail: bool,
     pub tokenizer_checks: usize,
+    pub probes: usize,
     /// What the core has asked for and is not yet done.
     pub chores: VecDeque<Chore>,
     pub processes: BTreeMap<WorkerId, Process>,
@@ -96,6 +97,7 @@ impl World {
             loads_fail: false,
             tokenizers_fail: false,
             tokenizer_checks: 0,
+            probes: 0,
             chores: VecDeque::new(),
             processes: BTreeMap::new(),
             spawned: 0,
@@ -290,7 +292,10 @@ impl World {
                     outcome,
                 }
             }
-            Chore::Probe(remotes) => Event::Probed(self.probe(remotes)),
+            Chore::Probe(remotes) => {
+                self.probes += 1;
+                Event::Probed(self.probe(remotes))
+            }
             Chore::Check(usage) => Event::Checked(Ok(usage)),
             Chore::Run(id) => return self.run(id),
         };
