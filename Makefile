@@ -9,7 +9,7 @@ run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
 NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES=)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build tools try test test-granite test-vulkan lint cuda vulkan rocm
+.PHONY: build tools try test test-granite test-accuracy test-vulkan lint cuda vulkan rocm
 .PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
 .PHONY: deb rpm test-package test-install
 
@@ -48,6 +48,11 @@ test: build
 # One at a time: each takes every core.
 test-granite: build
 	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast --tests -- --ignored granite --test-threads 1 --nocapture
+
+# Granite's divergence from F16 for other types, as in `make test-accuracy TYPES=Q5_0,IQ2_XS/IQ3_XXS`.
+test-accuracy: build
+	BERTH_TEST_TYPES=$(TYPES) cargo test $(CONFIGURATION) $(NO_GPU) \
+		--test executor -- --ignored granite_is_as_close --nocapture
 
 test-vulkan: build
 	@scripts/install-vulkan

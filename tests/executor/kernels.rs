@@ -1,81 +1,105 @@
-//! berth's own host kernels inside the engine. Their arithmetic is tested in their own crate.
+//! berth's own host kernels inside the engine, on every weight type. Their arithmetic is tested in
+//! their own crate.
 
-use std::path::Path;
-
-use berth_engine::load::Running;
 use berth_experts::HostKernels;
-use berth_ggml::{Batch, LoadMode, Sampler, SamplerOptions, Template, Token};
-use berth_plan::{ContextShape, DevicePlacement, Placement};
-use berth_test_models::{Family, Spec, TensorType};
-use berth_tests::prompts::{UNSEEN, WARM_UP};
-use berth_tests::{GRANITE, real_model};
+use berth_plan::DevicePlacement;
+use berth_test_models::{Family, Mix, Spec, TensorType, WEIGHT_TYPES};
+use berth_tests::Lent;
 
-use crate::rig::{
-    Generated, RUNNING, SHAPE, Script, assert_identical, chat_prompt, device, errors, lend,
-    placement, with_kernels,
-};
+use crate::rig::{Generated, Script, assert_identical, device, lend, placement};
+
+/// Eleven blocks of 32, so down experts fall back from any type with blocks of 256.
+const UNEVEN_WIDTH: u32 = 352;
+
+fn is_covered(kind: TensorType) -> bool {
+    HostKernels::Berth.covers(kind as u32)
+}
+
+fn small(family: Family) -> Spec {
+    let spec = Spec {
+        experts_used: 4,
+        layers: 2,
+        ffn: 256,
+        ..Spec::new(family)
+    };
+    spec.without_choice()
+}
+
+fn assert_agrees_within_rounding(spec: Spec, lent: &Lent) {
+    let tensors = spec.shape().tensors.into_iter();
+    let experts = tensors.filter(|tensor| tensor.name.ends_with("_exps.weight"));
+    let types: Vec<_> = experts.map(|tensor| tensor.kind).take(3).collect();
+    let case = format!("{:?} in {}, experts {types:?}", spec.family, spec.weights);
+    let is_fused = types.iter().copied().all(is_covered);
+    let (model, script) = (Generated::new(spec), Script::varied());
+    let plain = script.run_plain(&model.path);
+    for placement in model.placements(lent) {
+        let logits = model.run(&script, HostKernels::Berth, &placement);
+        model.assert_within_rounding(&logits, &plain, &case);
+        // Else ggml's kernels have run instead.
+        assert!(logits != plain || !is_fused, "{case}");
+    }
+}
 
 #[test]
-fn every_family_and_type_agrees_with_the_plain_engine_within_rounding() {
+fn every_type_agrees_with_the_plain_engine_within_rounding() {
     let (_turn, [lent]) = lend();
-    let types = [
-        TensorType::Q4_K,
-        TensorType::Q6_K,
-        TensorType::MXFP4,
-        TensorType::Q5_K,
-        TensorType::Q8_0,
+    let families = [Family::Moe, Family::Biased, Family::Scaled]
+        .into_iter()
+        .cycle();
+    // Its shared expert adds rounding of its own, which leaves it little room under the limit.
+    let merged = (Family::Merged, TensorType::Q6_K);
+    for (family, weights) in families.zip(WEIGHT_TYPES).chain([merged]) {
+        assert_agrees_within_rounding(
+            Spec {
+                weights,
+                ..small(family)
+            },
+            &lent,
+        );
+    }
+}
+
+#[test]
+fn gate_up_and_down_may_each_have_any_type_and_an_uneven_width() {
+    let (_turn, [lent]) = lend();
+    // Each type that has a kernel takes each role, beside others that have one.
+    let covered: Vec<_> = WEIGHT_TYPES
+        .into_iter()
+        .filter(|&kind| is_covered(kind))
+        .collect();
+    let rotation =
+        |first| [0, 1, 2].map(|role| covered[(first + role * covered.len() / 3) % covered.len()]);
+    let rotations = (0..covered.len())
+        .map(|first| (Mix::from(rotation(first)), [256, UNEVEN_WIDTH][first % 2]));
+    // Each fallback, and a layer that has a kernel for only some of its matrices.
+    let uneven = [
+        "IQ3_S/IQ4_XS",
+        "IQ2_XS/Q3_K",
+        "Q4_K",
+        "Q4_K/Q5_K",
+        "Q5_K/Q6_K",
+        "Q4_K/IQ1_S/Q8_0",
     ];
-    for (family, weights) in Family::WITH_EXPERTS.into_iter().cycle().zip(types) {
-        // Every expert is used, since a router would turn a rounding error into another choice.
+    let uneven = uneven.map(|mix| (mix.parse().unwrap(), UNEVEN_WIDTH));
+    for (mix, ffn) in rotations.chain(uneven) {
         let spec = Spec {
-            weights,
-            experts: 4,
-            experts_used: 4,
-            layers: 2,
-            ..Spec::new(family)
+            expert_weights: Some(mix),
+            ffn,
+            ..small(Family::Moe)
         };
-        let (model, script) = (Generated::new(spec), Script::varied());
-        let plain = script.run_plain(&model.path);
-        let cached = |dense_layers| {
-            vec![DevicePlacement {
-                dense_layers,
-                hot_cache: model.expert_bytes / 2,
-                ..device(&lent)
-            }]
-        };
-        for devices in [Vec::new(), cached(0), cached(model.places())] {
-            let placement = placement(model.places(), devices);
-            let logits = with_kernels(
-                HostKernels::Berth,
-                &model.path,
-                &placement,
-                LoadMode::Map,
-                RUNNING,
-                |_, context, _| script.run(context, || {}),
-            );
-            let worst = *errors(&logits, &plain, model.spec.vocabulary as usize)
-                .last()
-                .unwrap();
-            println!("{family:?} {weights:?}: {worst:.1e}");
-            assert!(
-                worst < 0.03 && logits != plain,
-                "{family:?} {weights:?}: {worst}"
-            );
-        }
+        assert_agrees_within_rounding(spec, &lent);
     }
 }
 
 #[test]
 fn a_type_without_a_kernel_runs_on_ggmls() {
-    let (model, script) = (
-        Generated::new(Spec {
-            weights: TensorType::F16,
-            ..Spec::moe()
-        }),
-        Script::varied(),
-    );
+    let model = Generated::new(Spec {
+        weights: TensorType::IQ1_S,
+        ..Spec::moe()
+    });
     // Only the experts are on the host, whose attention would be berth's own.
-    let (_turn, [lent]) = lend();
+    let ((_turn, [lent]), script) = (lend(), Script::varied());
     let placement = placement(
         model.places(),
         vec![DevicePlacement {
@@ -83,122 +107,6 @@ fn a_type_without_a_kernel_runs_on_ggmls() {
             ..device(&lent)
         }],
     );
-    let logits = with_kernels(
-        HostKernels::Berth,
-        &model.path,
-        &placement,
-        LoadMode::Map,
-        RUNNING,
-        |_, context, _| script.run(context, || {}),
-    );
+    let logits = model.run(&script, HostKernels::Berth, &placement);
     assert_identical(&logits, &script.run_plain(&model.path), &placement);
-}
-
-const ANSWER_TOKENS: usize = 128;
-
-/// Granite's log-probabilities at each token of an answer to each prompt. `answers` are written
-/// by sampling if they are empty, and else followed.
-fn granite_logprobs(
-    path: &Path,
-    kernels: HostKernels,
-    answers: &mut [Vec<Token>; 8],
-) -> Vec<Vec<f32>> {
-    let on_host = Placement {
-        shape: ContextShape {
-            context: 2048,
-            ..SHAPE
-        },
-        ..placement(25, Vec::new())
-    };
-    with_kernels(
-        kernels,
-        path,
-        &on_host,
-        LoadMode::Map,
-        Running {
-            threads: 2,
-            ..RUNNING
-        },
-        |placed, context, _| {
-            let (vocab, template) = (
-                placed.model.vocab(),
-                Template::new(&placed.model, None).unwrap(),
-            );
-            let mut sampler = Sampler::new(
-                vocab,
-                SamplerOptions {
-                    temperature: 1.0,
-                    top_k: 40,
-                    top_p: 1.0,
-                    min_p: 0.0,
-                    repeat_penalty: 1.0,
-                    presence_penalty: 0.0,
-                    frequency_penalty: 0.0,
-                    seed: 1,
-                    logit_bias: (0..vocab.size() as Token)
-                        .filter(|&token| vocab.ends_answer(token))
-                        .map(|token| (token, -100.0))
-                        .collect(),
-                    longest_answer: 1,
-                },
-            );
-            // Each sequence's next token and its position.
-            let mut next = Vec::new();
-            for (sequence, prompt) in (0..).zip(WARM_UP.iter().chain(&UNSEEN)) {
-                let (mut tokens, mut batch) = (
-                    vocab
-                        .tokenize(&chat_prompt(&template, prompt), true)
-                        .unwrap(),
-                    Batch::default(),
-                );
-                next.push((tokens.pop().unwrap(), tokens.len()));
-                tokens.iter().enumerate().for_each(|(position, &token)| {
-                    _ = batch.push(token, sequence, position, false)
-                });
-                context.step(batch).unwrap();
-            }
-            let mut all = Vec::new();
-            for step in 0..ANSWER_TOKENS {
-                let mut batch = Batch::default();
-                (0..).zip(&next).for_each(|(sequence, &(token, position))| {
-                    _ = batch.push(token, sequence, position, true)
-                });
-                context.step(batch).unwrap();
-                for (index, (answer, next)) in answers.iter_mut().zip(&mut next).enumerate() {
-                    let logits = context.logits(index).unwrap();
-                    if answer.len() == step {
-                        answer.push(sampler.pick(logits).unwrap());
-                    }
-                    *next = (answer[step], next.1 + 1);
-                    let total = logits
-                        .iter()
-                        .map(|&logit| f64::from(logit).exp())
-                        .sum::<f64>()
-                        .ln() as f32;
-                    all.push(logits.iter().map(|logit| logit - total).collect());
-                }
-            }
-            all
-        },
-    )
-}
-
-#[test]
-#[ignore = "needs Granite"]
-fn granite_is_as_close_to_f16_as_on_ggmls_kernels() {
-    let mut answers = Default::default();
-    let exact = granite_logprobs(&real_model(GRANITE, "F16"), HostKernels::Ggml, &mut answers);
-    let [ggml, berth] = [HostKernels::Ggml, HostKernels::Berth].map(|kernels| {
-        let quantised = granite_logprobs(&real_model(GRANITE, "Q4_K_M"), kernels, &mut answers);
-        let terms = exact.iter().flatten().zip(quantised.iter().flatten());
-        terms
-            .map(|(exact, quantised)| f64::from(exact.exp() * (exact - quantised)))
-            .sum::<f64>()
-            / exact.len() as f64
-    });
-    println!(
-        "mean KL divergence over {} tokens: {berth:.5} on berth's kernels, {ggml:.5} on ggml's",
-        exact.len()
-    );
-    assert!(ggml > 0.0 && berth <= 1.05 * ggml);
 }

@@ -2,6 +2,8 @@
 
 mod churn;
 mod division;
+mod families;
+mod granite;
 mod kernels;
 mod policies;
 mod rig;

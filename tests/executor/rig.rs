@@ -13,7 +13,7 @@ use berth_ggml::{
 };
 use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement};
 use berth_store::ModelFiles;
-use berth_test_models::Spec;
+use berth_test_models::{SLIDING_WINDOW, Spec};
 use berth_tests::{Lent, MIB};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -60,9 +60,48 @@ impl Generated {
         }
     }
 
-    /// The layers and the output.
+    /// The layers, those for multi-token prediction included, and the output.
     pub fn places(&self) -> u32 {
-        self.spec.layers + 1
+        let metadata = self.spec.shape().metadata;
+        let layers = metadata.of_architecture("block_count").unwrap();
+        layers.as_u64().unwrap() as u32 + 1
+    }
+
+    /// On the host alone, and with half of the experts in a cache, beside dense layers that run on
+    /// the host and then on the cache's device.
+    pub fn placements(&self, lent: &Lent) -> [Placement; 3] {
+        let cached = |dense_layers| {
+            vec![DevicePlacement {
+                dense_layers,
+                hot_cache: self.expert_bytes / 2,
+                ..device(lent)
+            }]
+        };
+        [Vec::new(), cached(0), cached(self.places())]
+            .map(|devices| placement(self.places(), devices))
+    }
+
+    /// The logits of a script.
+    pub fn run(&self, script: &Script, kernels: HostKernels, placement: &Placement) -> Vec<u32> {
+        with_kernels(
+            kernels,
+            &self.path,
+            placement,
+            LoadMode::Map,
+            RUNNING,
+            |_, context, _| script.run(context, || {}),
+        )
+    }
+
+    /// Two ways of rounding activations to eight bits differ by about a hundredth.
+    #[track_caller]
+    pub fn assert_within_rounding(&self, got: &[u32], plain: &[u32], case: &str) {
+        assert_eq!(got.len(), plain.len());
+        let worst = *errors(got, plain, self.spec.vocabulary as usize)
+            .last()
+            .unwrap();
+        println!("{case}: {worst:.1e}");
+        assert!(worst < 0.03, "{case}: {worst}");
     }
 }
 
@@ -115,6 +154,7 @@ pub fn placement(places: u32, devices: Vec<DevicePlacement>) -> Placement {
         devices,
         host_scratch: 32 * MIB,
         pin: PinDemand::default(),
+        repacking: None,
     }
 }
 
@@ -126,6 +166,14 @@ impl Script {
     pub fn varied() -> Self {
         let mut steps = vec![(0..1, 40, false), (0..1, 17, true), (1..8, 3, true)];
         steps.extend([1, 1, 1, 2, 3, 8, 1].map(|sequences| (0..sequences, 1, true)));
+        Self(steps)
+    }
+
+    /// The same, after a prompt that is longer than any sliding window.
+    pub fn past_the_window() -> Self {
+        let batch = SHAPE.batch as usize;
+        let mut steps = vec![(0..1, batch, true); (SLIDING_WINDOW as usize).div_ceil(batch)];
+        steps.extend(Self::varied().0);
         Self(steps)
     }
 
@@ -162,12 +210,16 @@ impl Script {
 
     /// On the engine alone, with none of berth's devices.
     pub fn run_plain(&self, path: &Path) -> Vec<u32> {
+        self.run_plain_with(path, CacheType::F16)
+    }
+
+    pub fn run_plain_with(&self, path: &Path, cache: CacheType) -> Vec<u32> {
         let model = Model::load(path, &ModelOptions::default(), &mut |_| {}).unwrap();
         let options = ContextOptions {
             context: SHAPE.context,
             sequences: SHAPE.parallel,
             batch: SHAPE.batch,
-            cache: CacheType::F16,
+            cache,
             threads: RUNNING.threads,
         };
         self.run(&mut Context::new(&model, &options).unwrap(), || {})

@@ -174,7 +174,7 @@ impl<'s> Layout<'s> {
 
     /// Keeps what all layers add near the embedding's size, so that deep layers still tell
     /// tokens apart and route them differently.
-    fn residual_gain(&self) -> f32 {
+    pub fn residual_gain(&self) -> f32 {
         1.0 / (self.spec.layers as f32).sqrt()
     }
 

@@ -5,11 +5,9 @@ use crate::Spec;
 use crate::layout::{Gate, Layout, NORM, SCALE, around, keys};
 use crate::weights::Fill;
 
-const NORMS: [&str; 7] = [
+const NORMS: [&str; 5] = [
     "attn_norm",
-    "post_attention_norm",
     "ffn_norm",
-    "post_ffw_norm",
     "pre_ffw_norm_2",
     "post_ffw_norm_1",
     "post_ffw_norm_2",
@@ -50,6 +48,11 @@ pub fn gemma4(spec: &Spec) -> Layout<'_> {
         let slides = slides[layer as usize];
         let (kv_heads, head) = kv(slides);
         layout.norms(&NORMS);
+        // These set the size of what the layer adds to the residual.
+        let gain = layout.residual_gain();
+        for name in ["post_attention_norm.weight", "post_ffw_norm.weight"] {
+            layout.floats(name, &[width], around(gain, gain / 10.0));
+        }
         layout.matrix("attn_q", &[width, spec.heads * head]);
         layout.matrix("attn_k", &[width, kv_heads * head]);
         // Elsewhere the keys serve as values too.
