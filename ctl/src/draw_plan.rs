@@ -147,6 +147,7 @@ mod tests {
             devices: vec![card],
             host,
             pin: 0,
+            kernels: Vec::new(),
         });
         let expected = "\
 Context: 4096 tokens
