@@ -11,10 +11,10 @@ pub const DEPTH: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {
-    AtLeast(f64),
+    Minimum(f64),
     /// The ratio, or else this share of the read bandwidth, which no server can pass.
-    AtLeastOrShare(f64, f64),
-    AtMost(f64),
+    MinimumOrShare(f64, f64),
+    Maximum(f64),
 }
 
 fn target(case: &Case, measure: Measure) -> Option<Target> {
@@ -24,14 +24,14 @@ fn target(case: &Case, measure: Measure) -> Option<Target> {
     };
     let granite = (*base == Base::Granite).then(|| types.to_string());
     Some(match (granite.as_deref(), case.depth, measure) {
-        (Some(Types::USUAL), 0 | DEPTH, Prefill) => Target::AtLeast(2.0),
-        (Some(Types::USUAL), 0, Decode) => Target::AtLeastOrShare(1.7, 0.85),
-        (Some(Types::USUAL), DEPTH, Decode) => Target::AtLeast(1.7),
-        (Some(Types::USUAL), 0, Clients) => Target::AtLeast(2.0),
-        (Some(Types::USUAL), 0, Load) => Target::AtMost(1.1),
-        (Some("Q4_0" | I_QUANTS), 0, Prefill) => Target::AtLeast(1.6),
-        (Some("Q4_0" | I_QUANTS), 0, Decode) => Target::AtLeast(1.5),
-        (_, 0, Prefill | Decode) => Target::AtLeast(1.3),
+        (Some(Types::USUAL), 0 | DEPTH, Prefill) => Target::Minimum(2.0),
+        (Some(Types::USUAL), 0, Decode) => Target::MinimumOrShare(1.7, 0.85),
+        (Some(Types::USUAL), DEPTH, Decode) => Target::Minimum(1.7),
+        (Some(Types::USUAL), 0, Clients) => Target::Minimum(2.0),
+        (Some(Types::USUAL), 0, Load) => Target::Maximum(1.1),
+        (Some("Q4_0" | I_QUANTS), 0, Prefill) => Target::Minimum(1.6),
+        (Some("Q4_0" | I_QUANTS), 0, Decode) => Target::Minimum(1.5),
+        (_, 0, Prefill | Decode) => Target::Minimum(1.3),
         _ => return None,
     })
 }
@@ -60,9 +60,9 @@ const HEADS: [&str; 7] = [
 /// The target in words, and whether it is met.
 fn verdict(target: Target, ratio: f64, share: Option<f64>) -> [String; 2] {
     let (words, miss) = match target {
-        Target::AtLeast(least) => (least.to_string(), 1.0 - ratio / least),
-        Target::AtMost(most) => (format!("{most} or less"), ratio / most - 1.0),
-        Target::AtLeastOrShare(least, enough) => (
+        Target::Minimum(least) => (least.to_string(), 1.0 - ratio / least),
+        Target::Maximum(most) => (format!("{most} or less"), ratio / most - 1.0),
+        Target::MinimumOrShare(least, enough) => (
             format!("{least}, or {} of read bandwidth", percent(enough)),
             1.0 - (ratio / least).max(share.unwrap_or(0.0) / enough),
         ),
@@ -71,7 +71,7 @@ fn verdict(target: Target, ratio: f64, share: Option<f64>) -> [String; 2] {
         true => "Yes".to_owned(),
         false => format!("No, by {:.1}%", 100.0 * miss),
     };
-    if let (Target::AtLeastOrShare(..), Some(share)) = (target, share) {
+    if let (Target::MinimumOrShare(..), Some(share)) = (target, share) {
         met += &format!(" ({} of read bandwidth)", percent(share));
     }
     [words, met]
