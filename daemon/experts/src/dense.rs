@@ -1,7 +1,7 @@
 //! The heavy operations of dense layers on the host, which berth's kernels take over as well.
 
 use berth_ggml::sys;
-use berth_kernels::{Attention, Cache, Heads, Kernels, Projection};
+use berth_kernels::{Attention, Cache, DeltaNet, Heads, Kernels, Projection};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::recipe::format;
@@ -13,6 +13,7 @@ pub(crate) enum Operation {
     /// A weight times activations. The weight then needs no repacked copy.
     Product(Tensor),
     Attention(Tensor),
+    DeltaNet(Tensor),
     /// Each row times a factor of its own, as the router weighs the experts. ggml takes these
     /// one value at a time.
     RowFactors(Tensor),
@@ -51,17 +52,6 @@ pub(crate) fn is_light(node: Tensor) -> bool {
     }
 }
 
-/// Whether it has memory on the host, in the plain layout, which is used for `usage` if given.
-fn on_host(tensor: Tensor, usage: Option<sys::ggml_backend_buffer_usage>) -> bool {
-    // SAFETY: a tensor's buffer is null or live, and a live buffer has a live type.
-    unsafe {
-        tensor.buffer().as_ref().is_some_and(|buffer| {
-            sys::ggml_backend_buft_is_host(buffer.buft)
-                && usage.is_none_or(|usage| buffer.usage == usage)
-        })
-    }
-}
-
 /// Rows of floats, however far apart.
 fn has_float_rows(tensor: Tensor) -> bool {
     tensor.kind() == sys::GGML_TYPE_F32
@@ -71,7 +61,7 @@ fn has_float_rows(tensor: Tensor) -> bool {
 
 /// The weight is one matrix, or one for each head of the input, as in latent attention.
 fn is_product(matrix: Tensor, input: Tensor) -> bool {
-    (matrix.is_view() && on_host(matrix, Some(sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS)))
+    (matrix.is_view() && matrix.is_weight() && matrix.is_on_host())
         && (format(matrix.kind()).is_some() && matrix.is_contiguous() && matrix.size(3) == 1)
         && has_float_rows(input)
 }
@@ -97,7 +87,7 @@ fn is_plain_attention(node: Tensor) -> bool {
     let is_cache = |tensor: Tensor| {
         let format = format(tensor.kind()).filter(|format| Cache::FORMATS.contains(format));
         format.is_some_and(|format| tensor.stride(0) == format.block().1)
-            && (on_host(tensor, None) && tensor.size(2) == keys.size(2) && tensor.size(3) == 1)
+            && (tensor.is_on_host() && tensor.size(2) == keys.size(2) && tensor.size(3) == 1)
     };
     let [_scale, position_bias, ..] = node.info().op_params;
     (position_bias == 0 && has_float_rows(queries) && is_cache(keys) && is_cache(values))
@@ -105,6 +95,56 @@ fn is_plain_attention(node: Tensor) -> bool {
             && mask.is_contiguous()
             && mask.size(2) * mask.size(3) == 1)
         && sinks.is_none_or(Tensor::is_dense_f32)
+}
+
+/// The kind that keeps only its last state, and whose sequences share no queries or keys.
+fn is_plain_delta_net(node: Tensor) -> bool {
+    let [states_kept, ..] = node.info().op_params;
+    let values = node.source(2).expect("a delta net has values");
+    (states_kept == 1 && DeltaNet::supports(values.size(0)))
+        && node
+            .sources()
+            .all(|source| source.size(3) == values.size(3))
+        && node
+            .sources()
+            .take(2)
+            .all(|source| source.size(0) == values.size(0))
+}
+
+/// # Safety
+/// As for [`Operation::run`].
+unsafe fn run_delta_net(node: Tensor, kernels: &Kernels, output: &mut [f32]) {
+    let source = |index| node.source(index).expect("a delta net has six sources");
+    // Every sequence's results, and then their states.
+    let (results, states) =
+        output.split_at_mut(output.len() - source(5).bytes() / size_of::<f32>());
+    let sequences = source(5).size(3);
+    let parts = (results.chunks_mut(results.len() / sequences))
+        .zip(states.chunks_mut(states.len() / sequences));
+    for (sequence, (results, state)) in parts.enumerate() {
+        let rows = |index| {
+            // SAFETY: the caller's promise.
+            let all: Heads<f32> = unsafe { heads(source(index)) };
+            // Here heads come before tokens.
+            Heads {
+                data: &all.data[sequence * source(index).stride(3) / size_of::<f32>()..],
+                positions: all.count,
+                count: all.positions,
+                position_stride: all.head_stride,
+                head_stride: all.position_stride,
+                ..all
+            }
+        };
+        let net = DeltaNet {
+            queries: rows(0),
+            keys: rows(1),
+            values: rows(2),
+            decays: rows(3),
+            betas: rows(4),
+            state: &rows(5).data[..state.len()],
+        };
+        kernels.advance(&net, results, state);
+    }
 }
 
 /// # Safety
@@ -128,6 +168,7 @@ impl Operation {
                 Self::Product(node)
             }
             sys::GGML_OP_FLASH_ATTN_EXT if is_plain_attention(node) => Self::Attention(node),
+            sys::GGML_OP_GATED_DELTA_NET if is_plain_delta_net(node) => Self::DeltaNet(node),
             sys::GGML_OP_MUL if has_row_factors(node.source(0)?, node.source(1)?) => {
                 Self::RowFactors(node)
             }
@@ -139,7 +180,10 @@ impl Operation {
     /// # Safety
     /// The scheduler has given this node to the accelerator, and is running its graph.
     pub(crate) unsafe fn run(self, kernels: &mut Kernels) {
-        let (Self::Product(node) | Self::Attention(node) | Self::RowFactors(node)) = self;
+        let (Self::Product(node)
+        | Self::Attention(node)
+        | Self::DeltaNet(node)
+        | Self::RowFactors(node)) = self;
         if !node.is_wanted() {
             return;
         }
@@ -177,6 +221,7 @@ impl Operation {
                     };
                     kernels.attend(&attention, output);
                 }
+                Self::DeltaNet(_) => run_delta_net(node, kernels, output),
                 Self::RowFactors(_) => {
                     if source(0).address() != node.address() {
                         output.copy_from_slice(cast_slice(source(0).host_bytes()));

@@ -18,7 +18,8 @@ use crate::layout::{Blueprint, Held, Layout, Site};
 use crate::mover::{Handle, Mover, Snapshot, Task};
 use crate::station::{Station, Traffic};
 use crate::stream::{Stream, Streaming};
-use crate::weights::Weights;
+use crate::tensor::Tensor;
+use crate::weights::{self, Weights};
 use crate::{Error, Result};
 
 /// How often the pins and the saved heat catch up while a model is busy.
@@ -150,15 +151,14 @@ impl<'m> Executor<'m> {
         // SAFETY: the weights are the model's, and dropping the mover drops the pins.
         let mut pins = unsafe {
             Pins::new(PinSetup {
-                experts: tensors
-                    .map(|tensor| tensor.address()..tensor.address() + tensor.bytes())
-                    .collect(),
+                experts: tensors.copied().map(Tensor::addresses).collect(),
                 backing: options.backing,
                 engine: options.engine_pins,
                 uploads: uploads.then_some(largest_expert * u64::from(options.experts_used)),
                 cuda: options.cuda,
             })
         };
+        pins.want_huge_pages(&weights::dense_on_host(model));
         pins.set_lease(options.lease)?;
         for (done, &(expert, bank, slot)) in loads.iter().enumerate() {
             // Nothing is registered yet, so no copy can cross a registration's edge.

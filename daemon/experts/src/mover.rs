@@ -22,7 +22,7 @@ const PIN_BURST: Duration = Duration::from_millis(1);
 /// Between two bursts, so that others get the lock.
 const PIN_PAUSE: Duration = Duration::from_micros(100);
 /// The same while steps run. Their threads have a core each, and all wait for one that loses it.
-const BUSY_PIN_PAUSE: Duration = Duration::from_millis(20);
+const BUSY_PIN_PAUSE: Duration = Duration::from_millis(50);
 /// How long a larger lease, or a change of heat, may go unnoticed.
 const IDLE_PAUSE: Duration = Duration::from_millis(200);
 
@@ -219,18 +219,20 @@ impl Chores {
         }
     }
 
-    /// Pins for one burst, and gives the time until the next.
+    /// Pins for one burst, and gives the time until the next. Huge pages wait for an idle moment,
+    /// since making one stops every thread that reads it.
     fn pin(&self) -> Duration {
+        let is_busy = self.handle.0.busy.load(Ordering::Relaxed);
         let more = self.handle.change_pins(|pins| {
             let end = Instant::now() + PIN_BURST;
-            while pins.pin_next() {
+            while pins.pin_next() || (!is_busy && pins.collapse_next()) {
                 if Instant::now() >= end {
                     return true;
                 }
             }
             false
         });
-        match (more, self.handle.0.busy.load(Ordering::Relaxed)) {
+        match (more, is_busy) {
             (Some(true), false) => PIN_PAUSE,
             (Some(true), true) => BUSY_PIN_PAUSE,
             _ => IDLE_PAUSE,

@@ -1,6 +1,7 @@
 //! A handle to a tensor, and the arena in which the executor makes its own.
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use berth_ggml::sys;
@@ -83,6 +84,22 @@ impl Tensor {
     pub(crate) fn address(self) -> usize {
         // SAFETY: the tensor is live.
         unsafe { (*self.raw()).data as usize }
+    }
+
+    pub(crate) fn addresses(self) -> Range<usize> {
+        self.address()..self.address() + self.bytes()
+    }
+
+    /// Whether it has memory on the host, in the plain layout.
+    pub(crate) fn is_on_host(self) -> bool {
+        // SAFETY: a tensor's buffer is null or live.
+        !self.buffer().is_null() && unsafe { sys::ggml_backend_buffer_is_host(self.buffer()) }
+    }
+
+    pub(crate) fn is_weight(self) -> bool {
+        // SAFETY: a tensor's buffer is null or live.
+        let buffer = unsafe { self.buffer().as_ref() };
+        buffer.is_some_and(|buffer| buffer.usage == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
     }
 
     pub(crate) fn buffer(self) -> sys::ggml_backend_buffer_t {

@@ -29,6 +29,21 @@ pub fn expert_layer(name: &str) -> Option<u32> {
     (MATRICES.contains(&matrix) && ROLES.contains(&role)).then(|| layer.parse().ok())?
 }
 
+/// The addresses of the other weights on the host, less any tables that the engine reads lazily.
+pub(crate) fn dense_on_host(model: &Model) -> Vec<Range<usize>> {
+    let is_dense = |tensor: &Tensor| match tensor.name() {
+        "token_embd.weight" | "output.weight" => true,
+        name => name.starts_with("blk.") && expert_layer(name).is_none(),
+    };
+    // SAFETY: the model outlives the handles.
+    let tensors = model
+        .weights()
+        .into_iter()
+        .filter_map(|weight| unsafe { Tensor::from_raw(weight.raw()) });
+    let dense = tensors.filter(|tensor| is_dense(tensor) && tensor.is_on_host());
+    dense.map(Tensor::addresses).collect()
+}
+
 /// One expert's slice of one tensor. A slot holds such a slice of each, biases and scales too, so
 /// that one list of slots serves every operation.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,7 +6,12 @@ use crate::product::Products;
 use crate::simd::{Floats, Simd, compiled};
 
 /// More than any activation needs.
-const MOST_VALUES: usize = 24;
+const MOST_STEPS: usize = 24;
+/// Each step is taken for this many tokens, so that none waits for the step before it.
+const TOKENS: usize = 16;
+
+/// Room for each step's results.
+pub(crate) type Values = [[Products; TOKENS]; MOST_STEPS];
 
 /// A value in an [`Activation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,31 +88,72 @@ impl Activation {
     }
 
     pub(crate) fn is_supported(&self) -> bool {
-        self.0.len() + 2 <= MOST_VALUES
+        self.0.len() <= MOST_STEPS
     }
 
     /// Leaves the results in `ups`.
-    pub(crate) fn apply<S: Simd>(&self, gates: &[Products], ups: &mut [Products]) {
-        let mut values = [Products([0.0; GROUP]); MOST_VALUES];
-        compiled!(
-            S,
-            for (gate, up) in gates.iter().zip(ups) {
-                (values[0], values[1]) = (*gate, *up);
-                for (index, &step) in self.0.iter().enumerate() {
-                    let (earlier, later) = values.split_at_mut(index + 2);
-                    for first in (0..GROUP).step_by(S::LANES) {
-                        let get = |value: Value| &earlier[value.0].0[first..];
-                        match step {
-                            Step::Sigmoid(x) => Floats::<S>::load(get(x)).sigmoid(),
-                            Step::Clamp(x, low, high) => Floats::load(get(x)).clamp(low, high),
-                            Step::Affine(x, factor, term) => Floats::load(get(x)) * factor + term,
-                            Step::Multiply(x, y) => Floats::load(get(x)) * Floats::load(get(y)),
-                        }
-                        .store(&mut later[0].0[first..]);
-                    }
+    pub(crate) fn apply<S: Simd>(
+        &self,
+        gates: &[Products],
+        ups: &mut [Products],
+        values: &mut Values,
+    ) {
+        for (gates, ups) in gates.chunks(TOKENS).zip(ups.chunks_mut(TOKENS)) {
+            for (index, &step) in self.0.iter().enumerate() {
+                let (earlier, later) = values.split_at_mut(index);
+                let get = |value: Value| match value {
+                    Self::GATE => gates,
+                    Self::UP => &*ups,
+                    Value(index) => &earlier[index - 2][..ups.len()],
+                };
+                let to = &mut later[0];
+                match step {
+                    Step::Sigmoid(x) => map::<S>(
+                        [get(x); 2],
+                        to,
+                        #[inline(always)]
+                        |x, _| x.sigmoid(),
+                    ),
+                    Step::Clamp(x, low, high) => map::<S>(
+                        [get(x); 2],
+                        to,
+                        #[inline(always)]
+                        |x, _| x.clamp(low, high),
+                    ),
+                    Step::Affine(x, factor, term) => map::<S>(
+                        [get(x); 2],
+                        to,
+                        #[inline(always)]
+                        |x, _| x * factor + term,
+                    ),
+                    Step::Multiply(x, y) => map::<S>(
+                        [get(x), get(y)],
+                        to,
+                        #[inline(always)]
+                        |x, y| x * y,
+                    ),
                 }
-                *up = values[self.0.len() + 1];
             }
-        )
+            if let Some(last) = values[..self.0.len()].last() {
+                ups.copy_from_slice(&last[..ups.len()]);
+            }
+        }
     }
+}
+
+fn map<S: Simd>(
+    [xs, ys]: [&[Products]; 2],
+    to: &mut [Products],
+    function: impl Fn(Floats<S>, Floats<S>) -> Floats<S>,
+) {
+    compiled!(
+        S,
+        for ((x, y), to) in xs.iter().zip(ys).zip(to) {
+            for vector in 0..GROUP / S::LANES {
+                let first = vector * S::LANES;
+                function(Floats::load(&x.0[first..]), Floats::load(&y.0[first..]))
+                    .store(&mut to.0[first..]);
+            }
+        }
+    )
 }

@@ -1,7 +1,8 @@
 //! Activations, in the form in which a product takes them. Each row is a run of groups of 32.
 
-use crate::simd::{CACHE_LINE, Floats, Simd, Words, each};
-use crate::team::Shared;
+use crate::simd::{CACHE_LINE, Floats, Kernel, Simd, Words, compiled, each};
+use crate::team::{self, Shared, Tasks};
+use crate::{Format, Heads, Projection};
 
 pub(crate) const GROUP: usize = 32;
 
@@ -133,4 +134,56 @@ fn quantize<S: Simd, const PLANES: usize>(values: &[f32; GROUP], to: &mut Quanti
     }
     let [early, late, ..] = Floats::sums(each!(half in 4 => sums[half % 2].floats()));
     (to.scale, to.sums) = (peak / 127.0, [early + late, early, late]);
+}
+
+/// The input of the next products, in each form that they need.
+#[derive(Debug, Default)]
+pub(crate) struct Input {
+    buffers: [Buffer; 2],
+    forms: [Option<Form>; 2],
+    columns: usize,
+    pub rows: usize,
+}
+
+impl Input {
+    /// # Panics
+    /// If it was taken for another kind of matrix.
+    pub(crate) fn rows_for<S: Simd>(&mut self, matrix: &Projection) -> Rows {
+        let form = matrix.format.product::<S>().1;
+        let index = self.forms.iter().position(|&taken| taken == Some(form));
+        let index = index
+            .filter(|_| matrix.columns == self.columns)
+            .expect("the input comes first");
+        self.buffers[index].rows(form, self.columns, self.rows)
+    }
+}
+
+pub(crate) struct TakeInput<'a> {
+    pub from: Heads<'a, f32>,
+    pub formats: [Format; 2],
+    pub to: &'a mut Input,
+    pub threads: usize,
+}
+
+impl Kernel for TakeInput<'_> {
+    fn run<S: Simd>(self) {
+        let Self { from, to, .. } = self;
+        let [first, second] = self.formats.map(|format| format.product::<S>().1);
+        to.forms = [Some(first), (second != first).then_some(second)];
+        (to.columns, to.rows) = (from.width, from.positions * from.count);
+        for (buffer, form) in to.buffers.iter_mut().zip(to.forms.into_iter().flatten()) {
+            let rows = buffer.rows(form, to.columns, to.rows);
+            team::share(
+                self.threads,
+                to.rows * to.columns,
+                &Tasks::new(to.rows),
+                |row| {
+                    let values =
+                        &from.from(row % from.positions, row / from.positions)[..from.width];
+                    // SAFETY: the buffer has this row, which is this task's alone.
+                    compiled!(S, unsafe { rows.store_row::<S>(row, values) })
+                },
+            );
+        }
+    }
 }

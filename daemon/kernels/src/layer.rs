@@ -38,14 +38,9 @@ impl<'w> Projection<'w> {
         self.columns > 0 && self.columns.is_multiple_of(self.format.block().0)
     }
 
+    #[inline]
     pub(crate) fn row_bytes(&self) -> usize {
         self.format.row_bytes(self.columns)
-    }
-
-    /// `count` of the projection's rows, from `first`.
-    pub(crate) fn slice(&self, expert: usize, first: usize, count: usize) -> &[u8] {
-        &self.weights[(expert * self.rows + self.first_row + first) * self.row_bytes()..]
-            [..count * self.row_bytes()]
     }
 
     /// Scales and biases the products of the rows from `first`.

@@ -10,6 +10,7 @@
 
 mod activation;
 mod attention;
+mod delta_net;
 mod formats;
 mod fused;
 mod heads;
@@ -18,18 +19,21 @@ mod layer;
 mod pairs;
 mod product;
 mod simd;
+mod stage;
 mod team;
 
 pub use activation::{Activation, Value};
 pub use attention::{Attention, Cache};
+pub use delta_net::DeltaNet;
 pub use formats::Format;
 pub use heads::Heads;
 pub use layer::{Layer, Projection};
 pub use simd::Instructions;
 
 use attention::Attend;
-use fused::{Experts, Input, Pass, Product, TakeInput};
-use input::{Buffer, GROUP};
+use delta_net::Advance;
+use fused::{Experts, Pass, Product};
+use input::{Buffer, GROUP, Input, TakeInput};
 use pairs::{Pair, Pairs};
 use team::{Runs, Shared, Tasks};
 
@@ -97,6 +101,12 @@ impl Kernels {
         });
         self.pairs
             .set(pairs, self.input.rows, output.len() / layer.down.rows);
+        self.run_pairs(layer, output);
+    }
+
+    /// Apart from [`Self::run`], whose every caller would otherwise compile the kernels again.
+    #[inline(never)]
+    fn run_pairs(&mut self, layer: &Layer, output: &mut [f32]) {
         let pass = Pass {
             input: &mut self.input,
             pairs: &self.pairs,
@@ -144,6 +154,20 @@ impl Kernels {
             threads,
             buffers,
             output,
+        });
+    }
+
+    /// Gives a row for each head of each token, one token after another, and the state after them.
+    ///
+    /// # Panics
+    /// If the sizes disagree, or the width is not supported.
+    pub fn advance(&self, net: &DeltaNet, output: &mut [f32], state: &mut [f32]) {
+        let threads = self.threads;
+        self.instructions.run(Advance {
+            net,
+            threads,
+            output,
+            state,
         });
     }
 

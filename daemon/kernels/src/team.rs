@@ -4,6 +4,7 @@
 //! team, so berth's kernels and the engine's never spin against each other.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 #[link(name = "gomp")]
@@ -72,6 +73,7 @@ impl Tasks {
         }
     }
 
+    #[inline]
     pub(crate) fn take(&self) -> Option<usize> {
         Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
     }
@@ -101,12 +103,22 @@ impl Runs {
         }
     }
 
-    pub(crate) fn tasks_of(&self, member: &Member) -> impl Iterator<Item = usize> {
-        let (before, from_own) = self.0.split_at(member.0);
-        from_own
-            .iter()
-            .chain(before)
-            .flat_map(|run| std::iter::from_fn(|| run.take()))
+    pub(crate) fn dealt_to(&self, member: &Member) -> Range<usize> {
+        let start = member
+            .0
+            .checked_sub(1)
+            .map_or(0, |before| self.0[before].count);
+        start..self.0[member.0].count
+    }
+
+    #[inline(always)]
+    pub(crate) fn each_task(&self, member: &Member, mut work: impl FnMut(usize)) {
+        for step in 0..self.threads() {
+            let run = &self.0[(member.0 + step) % self.threads()];
+            while let Some(task) = run.take() {
+                work(task);
+            }
+        }
     }
 }
 

@@ -5,6 +5,9 @@ use std::ops::Range;
 /// Linux allows about 65,000 mappings, and a granule can cost three.
 const MOST_GRANULES: usize = 16_384;
 const SMALLEST_GRANULE: usize = 256 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+/// With fewer, granules of huge pages would follow heat too coarsely.
+const FEWEST_HUGE_GRANULES: usize = 128;
 /// Tensors closer than this have only padding between them.
 const PADDING: usize = 64;
 /// A pinned granule gives way only to one that is this much hotter.
@@ -15,6 +18,36 @@ const LOYALTY: f32 = 1.25;
 /// A page that is shared with anything else is left out: the engine may copy its neighbour to a
 /// GPU, and CUDA refuses a copy that is only partly registered.
 pub(crate) fn cut(tensors: &[Range<usize>], page: usize) -> Vec<Range<usize>> {
+    let total: usize = tensors.iter().map(Range::len).sum();
+    let size = if total < FEWEST_HUGE_GRANULES * HUGE_PAGE {
+        SMALLEST_GRANULE.next_multiple_of(page)
+    } else {
+        (total / MOST_GRANULES).next_multiple_of(HUGE_PAGE)
+    };
+    let mut granules = Vec::new();
+    for run in runs(tensors) {
+        let (mut start, end) = (run.start.next_multiple_of(page), run.end / page * page);
+        while start < end {
+            // At multiples of the size, so that no huge page lies in two granules.
+            let next = end.min((start + 1).next_multiple_of(size));
+            granules.push(start..next);
+            start = next;
+        }
+    }
+    granules
+}
+
+/// The huge pages that these tensors fill, in address order.
+pub(crate) fn huge_pages(tensors: &[Range<usize>]) -> Vec<Range<usize>> {
+    let within = |run: Range<usize>| run.start.div_ceil(HUGE_PAGE)..run.end / HUGE_PAGE;
+    let numbers = runs(tensors).into_iter().flat_map(within);
+    numbers
+        .map(|number| number * HUGE_PAGE..(number + 1) * HUGE_PAGE)
+        .collect()
+}
+
+/// Joins the tensors that adjoin.
+fn runs(tensors: &[Range<usize>]) -> Vec<Range<usize>> {
     let mut runs = tensors.to_vec();
     runs.sort_by_key(|run| run.start);
     runs.dedup_by(|next, run| {
@@ -24,18 +57,7 @@ pub(crate) fn cut(tensors: &[Range<usize>], page: usize) -> Vec<Range<usize>> {
         }
         adjoins
     });
-    let total: usize = runs.iter().map(Range::len).sum();
-    let size = (total / MOST_GRANULES)
-        .max(SMALLEST_GRANULE)
-        .next_multiple_of(page);
-    runs.into_iter()
-        .flat_map(|run| {
-            let end = run.end / page * page;
-            (run.start.next_multiple_of(page)..end)
-                .step_by(size)
-                .map(move |start| start..end.min(start + size))
-        })
-        .collect()
+    runs
 }
 
 /// The indices of the granules that overlap `bytes`.
@@ -126,6 +148,18 @@ mod tests {
     fn a_huge_model_stays_under_the_limit_on_mappings() {
         let tensors = [PAGE..300 << 30, 400 << 30..700 << 30];
         assert!(cut(&tensors, PAGE).len() <= MOST_GRANULES + tensors.len());
+    }
+
+    #[test]
+    fn a_large_models_granules_keep_its_huge_pages_whole() {
+        let tensors = [
+            5000..200 << 20,
+            (200 << 20) + 32..301 << 20,
+            310 << 20..313 << 20,
+        ];
+        let (granules, pages) = (cut(&tensors, PAGE), huge_pages(&tensors));
+        assert_eq!((pages.len(), pages[0].start), (149 + 1, HUGE_PAGE));
+        assert!(pages.iter().all(|page| granules.contains(page)));
     }
 
     #[test]

@@ -51,12 +51,26 @@ pub(crate) fn set_apart(pages: &Range<usize>) -> nix::Result<()> {
     advise(pages, libc::MADV_COLD)
 }
 
+/// Has the kernel hold this memory in huge pages as far as it can, which spares a decode step a
+/// walk of the page tables for each 4 KiB of weights. A file's pages stay in the page cache.
+pub(crate) fn collapse(pages: &Range<usize>) {
+    // Linux's own number, which libc has only for glibc.
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // Many kernels and file systems cannot, and memory may be too fragmented. That costs only speed.
+    if let Err(error) = advise(pages, MADV_COLLAPSE) {
+        tracing::trace!(
+            "{} bytes of weights stay in small pages: {error}",
+            pages.len()
+        );
+    }
+}
+
 fn advise(bytes: &Range<usize>, advice: libc::c_int) -> nix::Result<()> {
     let start = bytes.start / page_size() * page_size();
-    // SAFETY: neither advice above changes a byte.
+    // SAFETY: none of the advice above changes a byte.
     let status = unsafe { libc::madvise(start as *mut c_void, bytes.end - start, advice) };
     match Errno::result(status) {
-        // Linux before 5.14 lacks one or both. The pages are then read in when they are used.
+        // Older kernels lack some of it. The pages are then read in when they are used.
         Ok(_) | Err(Errno::EINVAL) => Ok(()),
         Err(error) => Err(error),
     }

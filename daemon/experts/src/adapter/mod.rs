@@ -273,7 +273,7 @@ impl Adapter {
                 match Operation::of(operation) {
                     Some(Operation::Product(_) | Operation::Attention(_)) => true,
                     // These could as well be another device's, next to a layer on the host.
-                    Some(Operation::RowFactors(_)) => link.runs_light,
+                    Some(Operation::DeltaNet(_) | Operation::RowFactors(_)) => link.runs_light,
                     None => link.runs_light && dense::is_light(operation),
                 }
                 .then_some(true)

@@ -1,5 +1,7 @@
 //! Reads keys and values from the KV cache.
 
+use std::ops::Range;
+
 use crate::formats::{F16, Float};
 use crate::input::GROUP;
 use crate::simd::{CACHE_LINE, Floats, MOST_LANES, Simd, Words, compiled};
@@ -114,27 +116,35 @@ pub(super) struct Upcoming<'a> {
     stride: usize,
     /// The bytes that are wanted of each position.
     span: usize,
+    lines_at_once: usize,
     line: *const u8,
     end: *const u8,
 }
 
 impl<'a> Upcoming<'a> {
+    /// Each [`Self::fetch`] asks for `pace` bytes, or a little more.
     #[inline(always)]
-    pub(super) fn new(cache: &Cache, positions: &'a [u32], heads: std::ops::Range<usize>) -> Self {
+    pub(super) fn new(
+        cache: &Cache,
+        positions: &'a [u32],
+        heads: Range<usize>,
+        pace: usize,
+    ) -> Self {
         let first = cache.heads.from(0, heads.start).as_ptr();
         Self {
             positions: positions.iter(),
             first,
             stride: cache.heads.position_stride,
             span: (heads.len() - 1) * cache.heads.head_stride + cache.row_bytes(),
+            lines_at_once: pace.div_ceil(CACHE_LINE),
             line: first,
             end: first,
         }
     }
 
     #[inline(always)]
-    pub(super) fn fetch<S: Simd>(&mut self, lines: usize) {
-        for _ in 0..lines {
+    pub(super) fn fetch<S: Simd>(&mut self) {
+        for _ in 0..self.lines_at_once {
             if self.line >= self.end {
                 let Some(&position) = self.positions.next() else {
                     return;

@@ -9,7 +9,7 @@ use super::{Attention, Cache, Deliver, Keys, Tile, carve, mask};
 use crate::Format;
 use crate::formats::{F16, F32, Float};
 use crate::product::float::{ROWS, TOKENS as HEADS, dots};
-use crate::simd::{CACHE_LINE, Floats, MOST_LANES, Simd, compiled, each};
+use crate::simd::{Floats, MOST_LANES, Simd, compiled, each};
 
 /// Keys that are weighed together.
 const CHUNK: usize = 32;
@@ -116,11 +116,19 @@ pub(super) fn attend<S: Simd>(
     }
 
     let next = visible.positions.get(CHUNK..).unwrap_or_default();
-    let mut upcoming = [keys, values].map(|cache| Upcoming::new(cache, next, 0..keys.heads.count));
-    // Each pass over a head's rows asks for its share of the next chunk's.
-    let passes = sharing.div_ceil(HEADS);
-    let lines =
-        [keys, values].map(|cache| (ROWS * cache.row_bytes()).div_ceil(passes * CACHE_LINE));
+    // Each run of rows that is read asks for its share of the next chunk.
+    let (passes, spans) = (
+        sharing.div_ceil(HEADS),
+        (value_width / (SPAN * S::LANES)).max(1),
+    );
+    let mut upcoming = [(keys, passes), (values, passes * spans)].map(|(cache, reads)| {
+        Upcoming::new(
+            cache,
+            next,
+            0..keys.heads.count,
+            (ROWS * cache.row_bytes()).div_ceil(reads),
+        )
+    });
     for (index, positions) in visible.positions.chunks(CHUNK).enumerate() {
         let mut biases = [f32::NEG_INFINITY; CHUNK];
         let is_plain = (index + 1) * CHUNK <= visible.plain;
@@ -161,7 +169,7 @@ pub(super) fn attend<S: Simd>(
                 };
                 // SAFETY: the rows are of this type. The attention is valid, so they lie within the
                 // cache or the buffers.
-                unsafe { run(&chunk, state, &mut upcoming, lines) };
+                unsafe { run(&chunk, state, &mut upcoming) };
             }
         }
     }
@@ -190,8 +198,7 @@ pub(super) fn attend<S: Simd>(
 unsafe fn weigh<S: Simd, F: Float, const H: usize>(
     chunk: &Chunk,
     state: State,
-    upcoming: &mut [Upcoming; 2],
-    lines: [usize; 2],
+    [next_keys, next_values]: &mut [Upcoming; 2],
 ) {
     compiled!(S, {
         let Chunk {
@@ -217,7 +224,7 @@ unsafe fn weigh<S: Simd, F: Float, const H: usize>(
             .take(count.div_ceil(ROWS))
             .enumerate()
         {
-            each!(cache in 2 => upcoming[cache].fetch::<S>(lines[cache]));
+            next_keys.fetch::<S>();
             // SAFETY: the caller's promise, and the queries are as wide.
             let dots = unsafe { dots::<S, F, H>(rows, queries, keys.width, || {}) };
             each!(head in H => scores[head][index * ROWS..][..ROWS].copy_from_slice(&dots[head]));
@@ -259,10 +266,19 @@ unsafe fn weigh<S: Simd, F: Float, const H: usize>(
                     fades,
                     results,
                     span * SPAN * S::LANES,
+                    next_values,
                 );
             }
             for vector in spans * SPAN..values.width / S::LANES {
-                mix::<S, F, H, 1>(values, *count, &scores, fades, results, vector * S::LANES);
+                mix::<S, F, H, 1>(
+                    values,
+                    *count,
+                    &scores,
+                    fades,
+                    results,
+                    vector * S::LANES,
+                    next_values,
+                );
             }
         }
     })
@@ -280,10 +296,14 @@ unsafe fn mix<S: Simd, F: Float, const H: usize, const V: usize>(
     fades: [Floats<S>; H],
     results: &mut [f32],
     column: usize,
+    upcoming: &mut Upcoming,
 ) {
     let place = |head: usize, vector: usize| head * values.width + column + vector * S::LANES;
     let mut sums = each!(head in H => each!(vector in V => Floats::load(&results[place(head, vector)..]) * fades[head]));
     for key in 0..count.min(CHUNK) {
+        if key % ROWS == 0 {
+            upcoming.fetch::<S>();
+        }
         let weights = each!(head in H => Floats::all(weights[head][key]));
         each!(vector in V => {
             // SAFETY: the caller's promise.

@@ -83,17 +83,11 @@ pub(super) fn attend<S: Simd>(
             value_width,
         ],
     );
-    // Each query's token and head, with where its lane starts in a buffer of this many rows.
-    let members = || {
-        let all = tile
-            .tokens
-            .clone()
-            .flat_map(|token| tile.heads.clone().map(move |head| (token, head)));
-        all.enumerate().map(move |(index, query)| {
-            (query, move |rows: usize| {
-                index / lanes * lanes * rows + index % lanes
-            })
-        })
+    let member = |query: usize| {
+        (
+            tile.tokens.start + query / tile.heads.len(),
+            tile.heads.start + query % tile.heads.len(),
+        )
     };
 
     queries.fill(0.0);
@@ -104,13 +98,12 @@ pub(super) fn attend<S: Simd>(
         block[lanes..].fill(0.0);
     }
     let factor = attention.query_factor();
-    for ((token, head), lane) in members() {
-        let query = &attention.queries.from(token, head)[..key_width];
-        (queries[lane(key_width)..]
-            .iter_mut()
-            .step_by(lanes)
-            .zip(query))
-        .for_each(|(to, value)| *to = value * factor);
+    for query in 0..count {
+        let (token, head) = member(query);
+        let rows = queries[lane::<S>(query, key_width)..].chunks_mut(lanes);
+        for (row, value) in rows.zip(&attention.queries.from(token, head)[..key_width]) {
+            row[0] = value * factor;
+        }
     }
 
     for (index, positions) in visible.positions.chunks(CHUNK).enumerate() {
@@ -133,15 +126,17 @@ pub(super) fn attend<S: Simd>(
             if is_spoilt {
                 row.fill(0.0);
             }
-            let mut members = members();
+            let mut query = 0;
             for token in tile.tokens.clone() {
                 let bias = match attention.biases(token)[position as usize] {
                     HIDDEN => f32::NEG_INFINITY,
                     _ if is_spoilt => f32::NAN,
                     bits => mask::bias(bits),
                 };
-                (members.by_ref().take(tile.heads.len()))
-                    .for_each(|(_, lane)| biases[lane(CHUNK) + (key - plain) * lanes] = bias);
+                for _ in tile.heads.clone() {
+                    biases[lane::<S>(query, CHUNK) + (key - plain) * lanes] = bias;
+                    query += 1;
+                }
             }
         }
         let chunk = Chunk {
@@ -156,7 +151,9 @@ pub(super) fn attend<S: Simd>(
             .get((index + 1) * CHUNK..)
             .unwrap_or_default();
         let next = &next[..next.len().min(CHUNK)];
-        let mut upcoming = [keys, values].map(|cache| Upcoming::new(cache, next, head..head + 1));
+        let mut upcoming = [keys, values].map(|cache| {
+            Upcoming::new(cache, next, head..head + 1, cache.row_bytes() + CACHE_LINE)
+        });
         for block in 0..padded / lanes {
             let run = match (count - block * lanes).div_ceil(S::LANES) {
                 1 => weigh::<S, 1>,
@@ -173,20 +170,30 @@ pub(super) fn attend<S: Simd>(
         }
     }
 
-    for ((token, head), lane) in members() {
-        (row.iter_mut()
-            .zip(results[lane(value_width)..].iter().step_by(lanes)))
-        .for_each(|(to, value)| *to = *value);
+    for query in 0..count {
+        for (to, from) in row
+            .iter_mut()
+            .zip(results[lane::<S>(query, value_width)..].chunks(lanes))
+        {
+            *to = from[0];
+        }
+        let ((token, head), softmax) = (member(query), &softmax[lane::<S>(query, 2)..]);
         deliver(
             token,
             head,
             Partial {
-                peak: softmax[lane(2)],
-                total: softmax[lane(2) + lanes],
+                peak: softmax[0],
+                total: softmax[lanes],
                 values: row,
             },
         );
     }
+}
+
+/// Where a query's lane starts, in a buffer with this many rows for each block.
+fn lane<S: Simd>(query: usize, rows: usize) -> usize {
+    let lanes = VECTORS * S::LANES;
+    query / lanes * lanes * rows + query % lanes
 }
 
 /// Adds `scalars[step * strides.0 + row * strides.1] * vectors[step]` to each row of `sums`.
@@ -225,8 +232,6 @@ fn weigh<S: Simd, const V: usize>(
         softmax,
         biases,
     } = block;
-    let lines =
-        [attention.keys, attention.values].map(|cache| cache.row_bytes().div_ceil(CACHE_LINE) + 1);
     let all_scores = &mut *scores;
     // Rows past the last key hold anything, and their scores are not used.
     compiled!(
@@ -235,7 +240,7 @@ fn weigh<S: Simd, const V: usize>(
             .step_by(ROWS)
             .zip(all_scores.chunks_exact_mut(ROWS * lanes))
         {
-            each!(cache in 2 => upcoming[cache].fetch::<S>(lines[cache]));
+            each!(cache in 2 => upcoming[cache].fetch::<S>());
             let keys = &chunk.keys[first * chunk.key_stride..];
             let sums = product(
                 [[Floats::<S>::all(0.0); V]; ROWS],

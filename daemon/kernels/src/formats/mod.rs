@@ -30,7 +30,7 @@ mod tables {
 }
 
 pub(crate) use floats::{F16, F32, Float};
-pub(crate) use unpack::{Block, Factors, Group, Unpack, Values};
+pub(crate) use unpack::{Block, Group, Unpack, Values};
 
 use crate::input::Form;
 use crate::product::{self, Multiply};
@@ -61,6 +61,7 @@ macro_rules! formats {
             }
 
             /// The values and the bytes of one of the file's blocks.
+            #[inline]
             pub const fn block(self) -> (usize, usize) {
                 match self {
                     $(Self::$format => <$module::$format as Type>::BLOCK),*
@@ -109,6 +110,7 @@ impl Format {
             .find(|format| format.name() == name)
     }
 
+    #[inline]
     pub const fn row_bytes(self, columns: usize) -> usize {
         columns / self.block().0 * self.block().1
     }

@@ -1,6 +1,6 @@
 //! The product for unquantised weights, with which attention also scores its keys.
 
-use super::{Ahead, Multiply, Products};
+use super::{LEAD, Multiply, Products, Weights};
 use crate::formats::Float;
 use crate::input::Form;
 use crate::simd::{Floats, MOST_LANES, Simd, compiled, each};
@@ -9,8 +9,6 @@ use crate::simd::{Floats, MOST_LANES, Simd, compiled, each};
 pub(crate) const ROWS: usize = 4;
 /// With [`ROWS`], as many as the registers have sums for.
 pub(crate) const TOKENS: usize = 2;
-/// How far past the rows in use weights are asked for, in bytes.
-const AHEAD: usize = 2048;
 
 pub(crate) fn of<S: Simd, F: Float>() -> (Multiply, Form) {
     (multiply::<S, F>, Form::Floats)
@@ -77,65 +75,61 @@ unsafe fn accumulate<S: Simd, F: Float, const T: usize>(
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn multiply<S: Simd, F: Float>(
-    weights: &[u8],
-    columns: usize,
+    streams: &[Weights],
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
     let passes = tokens.len().div_ceil(TOKENS);
-    // One pass reads just ahead of itself. Several share out the asking for the next run of rows.
-    let lead = if passes == 1 {
-        ROWS * columns * F::BLOCK.1 + AHEAD
-    } else {
-        weights.len()
-    };
-    for (pass, (tokens, products)) in tokens
-        .chunks(TOKENS)
-        .zip(products.chunks_mut(TOKENS))
-        .enumerate()
-    {
-        let ahead = Ahead(
-            weights
-                .as_ptr()
-                .wrapping_add(lead + pass * weights.len() / passes),
-        );
-        let run = match tokens.len() {
-            1 => run::<S, F, 1>,
-            _ => run::<S, F, TOKENS>,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { run(weights, columns, tokens, products, ahead, passes) };
+    for (&weights, products) in streams.iter().zip(products.chunks_mut(tokens.len())) {
+        for (pass, (tokens, products)) in tokens
+            .chunks(TOKENS)
+            .zip(products.chunks_mut(TOKENS))
+            .enumerate()
+        {
+            let run = if tokens.len() == 1 {
+                run::<S, F, 1>
+            } else {
+                run::<S, F, TOKENS>
+            };
+            // SAFETY: the caller's promise.
+            unsafe { run(weights, tokens, products, pass, passes) };
+        }
     }
 }
 
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn run<S: Simd, F: Float, const T: usize>(
-    weights: &[u8],
-    columns: usize,
+    weights: Weights,
     tokens: &[*const u8],
     products: &mut [Products],
-    mut ahead: Ahead,
+    pass: usize,
     passes: usize,
 ) {
-    let (row_bytes, step_bytes) = (columns * F::BLOCK.1, ROWS * S::LANES * F::BLOCK.1);
-    let (tokens, share) = (
-        each!(token in T => tokens[token].cast()),
-        step_bytes.div_ceil(passes),
-    );
+    let (row_bytes, length) = (weights.columns * F::BLOCK.1, weights.bytes.len());
+    let tokens = each!(token in T => tokens[token].cast());
+    // One pass reads just ahead of itself. Several share out the asking for the next weights.
+    let lead = if passes == 1 {
+        LEAD.next_multiple_of(ROWS * row_bytes)
+    } else {
+        length
+    };
+    let share = (ROWS * S::LANES * F::BLOCK.1).div_ceil(passes);
     compiled!(
         S,
-        for (index, rows) in weights.chunks_exact(ROWS * row_bytes).enumerate() {
-            let rows = each!(row in ROWS => rows[row * row_bytes..].as_ptr());
+        for (index, rows) in weights.bytes.chunks(ROWS * row_bytes).enumerate() {
+            let mut ahead =
+                weights.ahead(lead + (pass * length + index * ROWS * row_bytes) / passes);
+            let rows = each!(row in ROWS => rows[row * row_bytes..][..row_bytes].as_ptr());
             // SAFETY: the caller's promise; the form fills its last group with zeros.
             let dots = unsafe {
                 dots::<S, F, T>(
                     rows,
                     tokens,
-                    columns,
+                    weights.columns,
                     #[inline(always)]
                     || {
-                        { ahead }.fetch::<S>(step_bytes);
+                        { ahead }.fetch::<S>(ROWS * S::LANES * F::BLOCK.1);
                         ahead.0 = ahead.0.wrapping_add(share);
                     },
                 )

@@ -5,9 +5,10 @@
 //! straight into the product. For more, they are unpacked once into a tile in the L1 cache.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
-use super::{Ahead, Multiply, Products};
-use crate::formats::{Block, Factors, Group, Unpack, Values};
+use super::{Ahead, LEAD, Multiply, Products, Weights};
+use crate::formats::{Block, Group, Unpack, Values};
 use crate::input::{Form, GROUP, Quantized};
 use crate::simd::{CACHE_LINE, Floats, Simd, Words, compiled, each};
 
@@ -15,8 +16,6 @@ use crate::simd::{CACHE_LINE, Floats, Simd, Words, compiled, each};
 const VECTORS: usize = 2;
 /// and this many groups long.
 const TILE_GROUPS: usize = 16;
-/// How far past the rows in use weights are asked for, in bytes.
-const AHEAD: usize = 2048;
 
 pub(crate) fn of<S: Simd, F: Unpack>() -> (Multiply, Form) {
     (multiply::<S, F>, form::<S, F::Values>())
@@ -62,10 +61,10 @@ unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
             each!(token in T => {
                 // SAFETY: the caller's promise; the planes follow the head.
                 let four = unsafe { *groups[token].add(1).cast::<u32>().add(8 * plane + vector) };
+                each!(rows in R => partial[token][rows] = Words(S::add_products(partial[token][rows].0, weights[rows].values[vector].0, S::word(four))));
                 each!(rows in R => {
                     let (whole, partial) = (&mut whole[token][rows], &mut partial[token][rows]);
-                    let sum = S::add_products(partial.0, weights[rows].values[vector].0, S::word(four));
-                    *partial = Words(S::settle(sum));
+                    *partial = Words(S::settle(partial.0));
                     if step % run == run - 1 {
                         *whole = *whole + Words(S::whole_sums(partial.0, 4 * (planes - 1 - plane) as u32));
                         *partial = zero;
@@ -77,16 +76,27 @@ unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
     })
 }
 
-/// Scales one group's products, and adds them to the sums.
+/// Adds the scaled products of one group to the sums.
+///
+/// # Safety
+/// Each token has a group at this offset, in the form for these values.
 #[inline(always)]
-fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
-    dots: &Dots<S, R, T>,
-    factors: [&[Factors<S>; 2]; R],
-    groups: [&Quantized<0>; T],
+unsafe fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
+    weights: &[Group<S>; R],
+    tokens: [*const u8; T],
+    offset: usize,
     sums: &mut [[Floats<S>; R]; T],
 ) {
+    let groups = each!(token in T => tokens[token].wrapping_add(offset).cast());
+    // SAFETY: the caller's promise. Every form starts with this head.
+    let (dots, groups) = unsafe {
+        (
+            dots::<S, V, R, T>(weights, groups),
+            each!(token in T => &*groups[token]),
+        )
+    };
     each!(token in T => each!(rows in R => {
-        let (group, factors) = (groups[token], factors[rows]);
+        let (group, factors) = (groups[token], &weights[rows].factors);
         let mut scaled = factors[0].offset * group.sums[V::SCALES - 1];
         if V::SCALES == 2 {
             scaled = factors[1].offset.mul_add(Floats::all(group.sums[2]), scaled);
@@ -100,60 +110,86 @@ fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn multiply<S: Simd, F: Unpack>(
-    weights: &[u8],
-    columns: usize,
+    streams: &[Weights],
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
-    let row_bytes = columns / F::BLOCK.0 * F::BLOCK.1;
     // SAFETY: the caller's promise.
     unsafe {
         match *tokens {
-            [a] => directly::<S, F, 1>(weights, row_bytes, [a], products),
-            [a, b] => directly::<S, F, 2>(weights, row_bytes, [a, b], products),
-            _ => by_tiles::<S, F>(weights, row_bytes, tokens, products),
+            [a] => directly::<S, F, 1>(streams, [a], products),
+            [a, b] => directly::<S, F, 2>(streams, [a, b], products),
+            _ => (streams.iter().zip(products.chunks_mut(tokens.len())))
+                .for_each(|(&weights, products)| by_tiles::<S, F>(weights, tokens, products)),
         }
+    }
+}
+
+/// Unpacks these blocks of the first `LANES` rows.
+#[inline(always)]
+fn unpack<S: Simd, F: Unpack>(
+    rows: &[u8],
+    row_bytes: usize,
+    blocks: Range<usize>,
+    mut give: impl FnMut(Group<S>),
+) {
+    assert!(S::LANES * row_bytes <= rows.len() && blocks.end * F::BLOCK.1 <= row_bytes);
+    for block in blocks {
+        // SAFETY: the block lies within each row, as was just checked.
+        let block =
+            unsafe { Block::new(rows.as_ptr().add(block * F::BLOCK.1), row_bytes, F::BLOCK.1) };
+        F::unpack::<S>(
+            block,
+            #[inline(always)]
+            |group| give(group),
+        );
     }
 }
 
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
-    weights: &[u8],
-    row_bytes: usize,
+    streams: &[Weights],
     tokens: [*const u8; T],
     products: &mut [Products],
 ) {
-    let mut ahead = Ahead(weights.as_ptr().wrapping_add(S::LANES * row_bytes + AHEAD));
+    let blocks = streams[0].columns / F::BLOCK.0;
+    let (row_bytes, vector_bytes) = (blocks * F::BLOCK.1, S::LANES * blocks * F::BLOCK.1);
+    let lead = LEAD.next_multiple_of(vector_bytes);
+    // The streams take turns by the vector. Each turn asks for half a later vector of both, or for
+    // both halves of a lone stream's.
     compiled!(
         S,
-        for (vector, rows) in weights.chunks_exact(S::LANES * row_bytes).enumerate() {
+        for turn in 0..2 * GROUP / S::LANES {
+            let (vector, stream) = (turn / 2, turn % 2);
+            let start = vector * vector_bytes;
+            let Some(weights) = streams
+                .get(stream)
+                .filter(|weights| start < weights.bytes.len())
+            else {
+                continue;
+            };
+            let mut ahead = each!(cursor in 2 => match streams {
+                [first, second] => [first, second][cursor].ahead(start + lead + stream * vector_bytes / 2),
+                _ => weights.ahead(start + lead + cursor * vector_bytes / 2),
+            });
             let (mut sums, mut offset) = ([[Floats::<S>::all(0.0)]; T], 0);
-            for block in 0..row_bytes / F::BLOCK.1 {
-                ahead.fetch::<S>(S::LANES * F::BLOCK.1);
-                // SAFETY: the block lies within each row, and the tokens have a group for each of the
-                // rows' groups.
-                unsafe {
-                    let block =
-                        Block::new(rows.as_ptr().add(block * F::BLOCK.1), row_bytes, F::BLOCK.1);
-                    F::unpack::<S>(
-                        block,
-                        #[inline(always)]
-                        |group| {
-                            let groups = each!(token in T => tokens[token].add(offset).cast());
-                            let dots = dots::<S, F::Values, 1, T>(&[group], groups);
-                            accumulate::<S, F::Values, 1, T>(
-                                &dots,
-                                [&group.factors],
-                                each!(token in T => &*groups[token]),
-                                &mut sums,
-                            );
-                            offset += form::<S, F::Values>().group_bytes();
-                        },
-                    );
-                }
-            }
-            each!(token in T => sums[token][0].store(&mut products[token].0[vector * S::LANES..]));
+            unpack::<S, F>(
+                &weights.bytes[start..],
+                row_bytes,
+                0..blocks,
+                #[inline(always)]
+                |group| {
+                    // A little at a time, since a burst would wait for the lines before it.
+                    each!(cursor in 2 => ahead[cursor].fetch::<S>(S::LANES / 2 * F::BLOCK.1 * GROUP / F::BLOCK.0));
+                    // SAFETY: the tokens have a group for each of the rows' groups.
+                    unsafe {
+                        accumulate::<S, F::Values, 1, T>(&[group], tokens, offset, &mut sums)
+                    };
+                    offset += form::<S, F::Values>().group_bytes();
+                },
+            );
+            each!(token in T => sums[token][0].store(&mut products[stream * T + token].0[vector * S::LANES..]));
         }
     )
 }
@@ -163,55 +199,46 @@ type Tile<S> = [[Group<S>; VECTORS]];
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn by_tiles<S: Simd, F: Unpack>(
-    weights: &[u8],
-    row_bytes: usize,
+    weights: Weights,
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
-    let (groups_per_block, block_bytes) = (F::BLOCK.0 / GROUP, F::BLOCK.1);
-    let (blocks, tile_blocks) = (row_bytes / block_bytes, TILE_GROUPS / groups_per_block);
-    let tile_rows = VECTORS * S::LANES;
+    let (groups_per_block, blocks) = (F::BLOCK.0 / GROUP, weights.columns / F::BLOCK.0);
+    let (row_bytes, vector_bytes) = (blocks * F::BLOCK.1, S::LANES * blocks * F::BLOCK.1);
     let mut tile = MaybeUninit::<[[Group<S>; VECTORS]; TILE_GROUPS]>::uninit();
     let tile = tile.as_mut_ptr().cast::<[Group<S>; VECTORS]>();
-    let mut ahead = Ahead(weights.as_ptr().wrapping_add(tile_rows * row_bytes));
 
-    for (index, rows) in weights.chunks(tile_rows * row_bytes).enumerate() {
-        for first in (0..blocks).step_by(tile_blocks) {
-            let count = tile_blocks.min(blocks - first);
+    for (index, rows) in weights.bytes.chunks(VECTORS * vector_bytes).enumerate() {
+        let mut ahead = weights.ahead((index + 1) * VECTORS * vector_bytes);
+        for first in (0..blocks).step_by(TILE_GROUPS / groups_per_block) {
+            let count = (TILE_GROUPS / groups_per_block).min(blocks - first);
             for vector in 0..VECTORS {
                 // A tile that the rows do not fill repeats the last of them.
-                let start = (vector * S::LANES * row_bytes).min(rows.len() - S::LANES * row_bytes);
+                let rows = &rows[(vector * vector_bytes).min(rows.len() - vector_bytes)..];
                 let mut to = tile.cast::<Group<S>>().wrapping_add(vector);
                 compiled!(
                     S,
-                    for block in first..first + count {
-                        // SAFETY: the block lies within each row, and the tile has room for its groups.
-                        unsafe {
-                            let block = Block::new(
-                                rows.as_ptr().add(start + block * block_bytes),
-                                row_bytes,
-                                block_bytes,
-                            );
-                            F::unpack::<S>(
-                                block,
-                                #[inline(always)]
-                                |group| {
-                                    each!(index in 8 => (*to).values[index] = group.values[index]);
-                                    each!(half in 2 => if half < F::Values::SCALES {
-                                        (*to).factors[half] = group.factors[half];
-                                    });
-                                    to = to.add(VECTORS);
-                                },
-                            );
+                    unpack::<S, F>(
+                        rows,
+                        row_bytes,
+                        first..first + count,
+                        #[inline(always)]
+                        |group| {
+                            // SAFETY: the tile has room for these blocks' groups.
+                            unsafe {
+                                each!(index in 8 => (*to).values[index] = group.values[index]);
+                                each!(half in 2 => (*to).factors[half] = group.factors[half]);
+                                to = to.add(VECTORS);
+                            }
                         }
-                    }
+                    )
                 );
             }
             let place = Place {
                 first_group: first * groups_per_block,
-                first_row: index * tile_rows,
+                first_row: index * VECTORS * S::LANES,
                 ahead,
-                ahead_bytes: tile_rows * count * block_bytes,
+                ahead_bytes: VECTORS * S::LANES * count * F::BLOCK.1,
             };
             ahead.0 = ahead.0.wrapping_add(place.ahead_bytes);
             // SAFETY: the caller's promise, and these groups were just written.
@@ -304,19 +331,7 @@ unsafe fn run<S: Simd, V: Values, const T: usize>(
             }
             let offset = group * form::<S, V>().group_bytes();
             // SAFETY: the caller's promise.
-            unsafe {
-                let groups = each!(token in T => tokens[token].add(offset).cast());
-                let (dots, factors) = (
-                    dots::<S, V, VECTORS, T>(weights, groups),
-                    each!(rows in VECTORS => &weights[rows].factors),
-                );
-                accumulate::<S, V, VECTORS, T>(
-                    &dots,
-                    factors,
-                    each!(token in T => &*groups[token]),
-                    &mut sums,
-                );
-            }
+            unsafe { accumulate::<S, V, VECTORS, T>(weights, tokens, offset, &mut sums) };
         }
         each!(token in T => each!(rows in VECTORS => {
             sums[token][rows].store(&mut products[token].0[first_row + rows * S::LANES..]);

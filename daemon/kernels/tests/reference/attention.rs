@@ -1,21 +1,11 @@
 //! Attention against float64.
 
-use berth_kernels::{Attention, Cache, Format, Heads};
+use berth_kernels::{Attention, Cache, Format};
 use half::f16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{UNTOUCHED, blocks, every_set, floats, relative_error};
-
-/// Rows of `length` elements, head after head.
-fn heads<T>(data: &[T], count: usize, width: usize, length: usize) -> Heads<'_, T> {
-    Heads {
-        width,
-        count,
-        head_stride: length,
-        ..Heads::rows(data, count * length)
-    }
-}
+use crate::{UNTOUCHED, blocks, every_set, floats, heads, relative_error};
 
 fn reference(attention: &Attention) -> Vec<f64> {
     let Attention {
@@ -111,7 +101,7 @@ impl Case {
             (Mask::Random, _) => f16::ZERO,
             (Mask::Causal, _) => {
                 let age = (positions + token).checked_sub(tokens + key);
-                let is_own = (key % 5 == 0) == (token < tokens / 4);
+                let is_own = key.is_multiple_of(5) == (token < tokens / 4);
                 if is_own && age.is_some_and(|age| age < 190) {
                     f16::ZERO
                 } else {

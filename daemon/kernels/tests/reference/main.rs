@@ -2,10 +2,11 @@
 
 mod attention;
 mod blocks;
+mod delta_net;
 mod experts;
 mod products;
 
-use berth_kernels::{Instructions, Kernels};
+use berth_kernels::{Heads, Instructions, Kernels};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
@@ -16,6 +17,16 @@ fn floats(count: usize, range: std::ops::Range<f32>, random: &mut SmallRng) -> V
     (0..count)
         .map(|_| random.random_range(range.clone()))
         .collect()
+}
+
+/// Rows of `length` elements, head after head.
+fn heads<T>(data: &[T], count: usize, width: usize, length: usize) -> Heads<'_, T> {
+    Heads {
+        width,
+        count,
+        head_stride: length,
+        ..Heads::rows(data, count * length)
+    }
 }
 
 fn widened(values: &[f32]) -> Vec<f64> {

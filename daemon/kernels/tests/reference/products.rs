@@ -136,6 +136,11 @@ fn a_plain_matrix_agrees_with_float64() {
             matrix.check(&floats(tokens * columns, -2.0..2.0, random), 1);
         }
         let columns = format.block().0.max(5);
+        // Enough rows for two streams, of which the second is the shorter and ends within a vector.
+        let matrix = Matrix::random(format, [columns, 595, 1], random);
+        for tokens in [1, 2, 7] {
+            matrix.check(&floats(tokens * columns, -2.0..2.0, random), 1);
+        }
         Matrix::random(format, [columns, 3, 1], random)
             .check(&floats(131 * columns, -2.0..2.0, random), 1);
     }

@@ -92,6 +92,8 @@ pub struct Pins {
     heat: Vec<f32>,
     /// Granules that are chosen and not yet pinned, hottest first.
     pending: VecDeque<usize>,
+    /// Huge pages' worth of weights that may still lie in small ones.
+    uncollapsed: Vec<Range<usize>>,
     /// The bytes of experts at which the system refused to lock more, and why.
     lock_limit: Option<(u64, nix::Error)>,
     registration_failure: Option<String>,
@@ -114,6 +116,7 @@ impl Pins {
             heat: vec![0.0; granules.len()],
             granules,
             pending: VecDeque::new(),
+            uncollapsed: Vec::new(),
             lock_limit: None,
             registration_failure: None,
             try_in_place: setup.cuda.as_ref().is_some_and(Registrar::takes_read_only),
@@ -247,6 +250,10 @@ impl Pins {
                 hold.release(&self.granules[index], self.setup.cuda.as_ref());
             }
         }
+        let is_kept = |page: &Range<usize>| {
+            granules::overlapping(&self.granules, page).all(|index| self.holds[index].locked)
+        };
+        self.uncollapsed.retain(is_kept);
     }
 
     fn registers(&self) -> bool {
@@ -280,8 +287,23 @@ impl Pins {
                 self.pending.clear();
             }
         }
+        // What a device reads in place cannot move.
+        if hold.locked && !hold.registered {
+            self.want_huge_pages(&[pages]);
+        }
         self.holds[index] = hold;
         true
+    }
+
+    /// Queues weights for [`Self::collapse_next`], as every granule is once it is locked. They have
+    /// to be in memory to stay, since collapsing reads them in.
+    pub fn want_huge_pages(&mut self, tensors: &[Range<usize>]) {
+        self.uncollapsed.extend(granules::huge_pages(tensors));
+    }
+
+    /// Makes one more huge page, which can take milliseconds. False when none is left.
+    pub fn collapse_next(&mut self) -> bool {
+        self.uncollapsed.pop().inspect(pages::collapse).is_some()
     }
 
     /// Registers in place where the device allows it, else an anonymous copy at the same address.

@@ -2,11 +2,12 @@
 //! is the control.
 
 use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use berth_pin::{Backing, page_size};
+use berth_pin::{Backing, PinSetup, Pins, page_size};
 use berth_test_models::Spec;
 use berth_tests::{Daemon, MIB, wait_for};
 use memmap2::Mmap;
@@ -93,6 +94,33 @@ fn locked_experts_survive_page_out_advice() {
         assert!(**experts.memory == *experts.truth);
         assert_only_locked_pages_stay(std::process::id(), &experts.file, pins.pinned().weights);
         assert!(**experts.memory == *experts.truth);
+    });
+}
+
+#[test]
+fn experts_stay_locked_when_they_become_huge_pages_and_the_lease_falls() {
+    alone(|| {
+        let mut file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        (0..=255).for_each(|byte| file.write_all(&vec![byte; MIB as usize + 4096]).unwrap());
+        file.sync_all().unwrap();
+        // SAFETY: the file has no name, and is not written again.
+        let map = unsafe { Mmap::map(&file) }.unwrap();
+        let addresses = map.as_ptr() as usize..map.as_ptr() as usize + map.len();
+        let setup = PinSetup {
+            experts: vec![addresses],
+            backing: Backing::File,
+            engine: 0,
+            uploads: None,
+            cuda: None,
+        };
+        // SAFETY: the mapping is read-only, and is dropped after the pins.
+        let mut pins = unsafe { Pins::new(setup) };
+        lease(&mut pins, 8 * MIB, false);
+        assert!(std::iter::from_fn(|| pins.collapse_next().then_some(())).count() >= 3);
+        lease(&mut pins, 5 * MIB, false);
+        assert_only_locked_pages_stay(std::process::id(), &file, pins.pinned().weights);
+        let mut runs = map.chunks(MIB as usize + 4096).zip(0..=255);
+        assert!(runs.all(|(run, byte)| run[0] == byte && run[run.len() - 1] == byte));
     });
 }
 
