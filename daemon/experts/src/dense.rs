@@ -63,7 +63,12 @@ fn has_float_rows(tensor: Tensor) -> bool {
 fn is_product(matrix: Tensor, input: Tensor) -> bool {
     (matrix.is_view() && matrix.is_weight() && matrix.is_on_host())
         && (format(matrix.kind()).is_some() && matrix.is_contiguous() && matrix.size(3) == 1)
-        && has_float_rows(input)
+        && (has_float_rows(input) || is_one_run(matrix, input))
+}
+
+/// Whether all the input's dimensions only count rows.
+fn is_one_run(matrix: Tensor, input: Tensor) -> bool {
+    matrix.size(2) == 1 && input.is_dense_f32()
 }
 
 fn has_row_factors(rows: Tensor, factors: Tensor) -> bool {
@@ -198,7 +203,11 @@ impl Operation {
                     let (matrix, weights) = (source(0), source(0).host_bytes());
                     let matrices =
                         Projection::plain(format_of(0), weights, matrix.size(0), matrix.size(1));
-                    kernels.multiply(&matrices, heads(source(1)), output);
+                    let mut input = heads(source(1));
+                    if is_one_run(matrix, source(1)) {
+                        input = Heads::rows(input.data, input.width);
+                    }
+                    kernels.multiply(&matrices, input, output);
                 }
                 Self::Attention(_) => {
                     let [scale, _, soft_cap, ..] = node

@@ -66,7 +66,7 @@ impl Kernel for Advance<'_> {
             let (cells, after) = (TASK_ROWS * width, state.at(row * width));
             let mut before = net.state[row * width..][..cells].as_ptr();
             for token in 0..positions {
-                // SAFETY: these rows of the state and of the results exist, and are this task's alone.
+                // SAFETY: these rows of the state and of the results exist, and are this task's.
                 unsafe {
                     let results = &mut *output.at(token * count * width + row).cast();
                     compiled!(S, step::<S>(net, token, row, before, after, results));
@@ -148,7 +148,8 @@ unsafe fn step<S: Simd>(
             // SAFETY: the caller's promise.
             each!(row in ROWS => unsafe {
                 let cell = (first + row) * width + vector * S::LANES;
-                S::store(after.add(cell), deltas[row].mul_add(key, Floats(S::load(before.add(cell))) * kept).0);
+                let faded = Floats(S::load(before.add(cell))) * kept;
+                S::store(after.add(cell), deltas[row].mul_add(key, faded).0);
             });
         }
     }

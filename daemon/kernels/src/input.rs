@@ -20,7 +20,7 @@ pub(crate) enum Form {
 #[repr(C)]
 pub(crate) struct Quantized<const PLANES: usize> {
     pub scale: f32,
-    /// Of the bytes, which the weights' offsets multiply: all of them, and then each half.
+    /// Of the scaled values, which the weights' offsets multiply: all of them, and then each half.
     pub sums: [f32; 3],
     pub planes: [[i8; GROUP]; PLANES],
 }
@@ -133,7 +133,8 @@ fn quantize<S: Simd, const PLANES: usize>(values: &[f32; GROUP], to: &mut Quanti
         });
     }
     let [early, late, ..] = Floats::sums(each!(half in 4 => sums[half % 2].floats()));
-    (to.scale, to.sums) = (peak / 127.0, [early + late, early, late]);
+    let scale = peak / 127.0;
+    (to.scale, to.sums) = (scale, [early + late, early, late].map(|sum| sum * scale));
 }
 
 /// The input of the next products, in each form that they need.

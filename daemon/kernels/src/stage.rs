@@ -62,7 +62,8 @@ impl<'a> Stage<'a> {
         let next = piece.next.map(|next| self.addresses(next)).or(then);
         let mut weights = each!(stream in 2 => {
             let rows = &piece.groups[stream % piece.groups.len()];
-            let bytes = &self.weights(Start { expert, row: rows.start })[..rows.len() * self.row_bytes];
+            let from = self.weights(Start { expert, row: rows.start });
+            let bytes = &from[..rows.len() * self.row_bytes];
             Weights { bytes, columns, next: next.map_or(bytes.as_ptr(), |next| next[stream]) }
         });
         let (padded, last) = (&mut Vec::new(), piece.groups.len() - 1);
@@ -72,7 +73,8 @@ impl<'a> Stage<'a> {
             padded.resize(padded.len().next_multiple_of(TILE_ROWS * self.row_bytes), 0);
             weights[last].bytes = padded;
         }
-        // SAFETY: the caller's promise. The input is in this kernel's form, and the tokens were written.
+        // SAFETY: the caller's promise. The input is in this kernel's form, and `count` tokens
+        // were written.
         unsafe {
             (self.multiply)(
                 &weights[..=last],

@@ -77,6 +77,16 @@ impl Tasks {
     pub(crate) fn take(&self) -> Option<usize> {
         Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
     }
+
+    /// A quarter of those that are left, since each taking stalls the reads and writes under way.
+    #[inline]
+    fn take_some(&self) -> Option<Range<usize>> {
+        let left = self
+            .count
+            .checked_sub(self.next.load(Ordering::Relaxed) + 1)?;
+        let first = self.next.fetch_add(left / 4 + 1, Ordering::Relaxed);
+        (first < self.count).then(|| first..self.count.min(first + left / 4 + 1))
+    }
 }
 
 /// Numbered tasks, dealt to the threads in runs, so that each reads memory in order. A thread
@@ -115,8 +125,10 @@ impl Runs {
     pub(crate) fn each_task(&self, member: &Member, mut work: impl FnMut(usize)) {
         for step in 0..self.threads() {
             let run = &self.0[(member.0 + step) % self.threads()];
-            while let Some(task) = run.take() {
-                work(task);
+            while let Some(tasks) = run.take_some() {
+                for task in tasks {
+                    work(task);
+                }
             }
         }
     }

@@ -19,19 +19,26 @@ const LOYALTY: f32 = 1.25;
 /// GPU, and CUDA refuses a copy that is only partly registered.
 pub(crate) fn cut(tensors: &[Range<usize>], page: usize) -> Vec<Range<usize>> {
     let total: usize = tensors.iter().map(Range::len).sum();
-    let size = if total < FEWEST_HUGE_GRANULES * HUGE_PAGE {
-        SMALLEST_GRANULE.next_multiple_of(page)
-    } else {
-        (total / MOST_GRANULES).next_multiple_of(HUGE_PAGE)
-    };
+    let small = SMALLEST_GRANULE.next_multiple_of(page);
+    let large = (total / MOST_GRANULES).max(1).next_multiple_of(HUGE_PAGE);
     let mut granules = Vec::new();
     for run in runs(tensors) {
-        let (mut start, end) = (run.start.next_multiple_of(page), run.end / page * page);
-        while start < end {
-            // At multiples of the size, so that no huge page lies in two granules.
-            let next = end.min((start + 1).next_multiple_of(size));
-            granules.push(start..next);
-            start = next;
+        let (start, end) = (run.start.next_multiple_of(page), run.end / page * page);
+        // A huge page is locked whole or split, so none may lie in two granules. The small ones at
+        // a run's ends fill what the large ones leave of a lease.
+        let huge = Some(start.next_multiple_of(HUGE_PAGE)..end / HUGE_PAGE * HUGE_PAGE)
+            .filter(|huge| !huge.is_empty() && total >= FEWEST_HUGE_GRANULES * HUGE_PAGE)
+            .unwrap_or(end..end);
+        for (part, size) in [
+            (start..huge.start, small),
+            (huge.clone(), large),
+            (huge.end..end, small),
+        ] {
+            granules.extend(
+                part.clone()
+                    .step_by(size)
+                    .map(|start| start..part.end.min(start + size)),
+            );
         }
     }
     granules
@@ -160,6 +167,9 @@ mod tests {
         let (granules, pages) = (cut(&tensors, PAGE), huge_pages(&tensors));
         assert_eq!((pages.len(), pages[0].start), (149 + 1, HUGE_PAGE));
         assert!(pages.iter().all(|page| granules.contains(page)));
+        let chosen = choose(&granules, &vec![1.0; granules.len()], |_| false, 3 << 20);
+        let taken: usize = chosen.iter().map(|&index| granules[index].len()).sum();
+        assert!((3 << 20) - taken < SMALLEST_GRANULE);
     }
 
     #[test]

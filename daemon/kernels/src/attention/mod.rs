@@ -1,8 +1,8 @@
 //! Attention over the KV cache.
 //!
 //! Only the keys that a token can see are read, each once for all heads that share it, and sums are
-//! kept in 32 bits. Many queries on the same keys take the [`wide`] kernel, and a few the [`narrow`]
-//! one. Where that makes too few tasks for the threads, each takes a part of the keys.
+//! kept in 32 bits. Many queries on the same keys take the [`wide`] kernel, and a few the
+//! [`narrow`] one. Where that makes too few tasks for the threads, each takes a part of the keys.
 
 mod cache;
 mod mask;

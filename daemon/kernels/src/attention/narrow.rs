@@ -242,7 +242,8 @@ unsafe fn weigh<S: Simd, F: Float, const H: usize>(
             }
             let earlier = Floats::all(peaks[head]);
             let lanes: [f32; MOST_LANES] = highest.lanes();
-            peaks[head] = lanes[1..S::LANES].iter().fold(lanes[0], |peak, &lane| if lane > peak { lane } else { peak });
+            let higher = |peak, &lane| if lane > peak { lane } else { peak };
+            peaks[head] = lanes[1..S::LANES].iter().fold(lanes[0], higher);
             let (peak, totals) = (Floats::all(peaks[head]), &mut totals[head * S::LANES..]);
             let fade = softmax::weight(earlier, peak);
             let mut total = Floats::load(totals) * fade;
@@ -299,7 +300,9 @@ unsafe fn mix<S: Simd, F: Float, const H: usize, const V: usize>(
     upcoming: &mut Upcoming,
 ) {
     let place = |head: usize, vector: usize| head * values.width + column + vector * S::LANES;
-    let mut sums = each!(head in H => each!(vector in V => Floats::load(&results[place(head, vector)..]) * fades[head]));
+    let mut sums = each!(head in H => each!(vector in V => {
+        Floats::load(&results[place(head, vector)..]) * fades[head]
+    }));
     for key in 0..count.min(CHUNK) {
         if key % ROWS == 0 {
             upcoming.fetch::<S>();
@@ -308,8 +311,10 @@ unsafe fn mix<S: Simd, F: Float, const H: usize, const V: usize>(
         each!(vector in V => {
             // SAFETY: the caller's promise.
             let value = unsafe { F::load::<S>(values.at[key], column + vector * S::LANES) };
-            each!(head in H => sums[head][vector] = value.mul_add(weights[head], sums[head][vector]));
+            each!(head in H => sums[head][vector].add_product(value, weights[head]));
         });
     }
-    each!(head in H => each!(vector in V => sums[head][vector].store(&mut results[place(head, vector)..])));
+    each!(head in H => each!(vector in V => {
+        sums[head][vector].store(&mut results[place(head, vector)..]);
+    }));
 }

@@ -196,6 +196,24 @@ fn lane<S: Simd>(query: usize, rows: usize) -> usize {
     query / lanes * lanes * rows + query % lanes
 }
 
+#[inline(always)]
+fn load_row<S: Simd, const V: usize>(row: &[f32]) -> [Floats<S>; V] {
+    each!(vector in V => Floats::load(&row[vector * S::LANES..]))
+}
+
+#[inline(always)]
+fn faded<S: Simd, const V: usize>(row: &[f32], fades: [Floats<S>; V]) -> [Floats<S>; V] {
+    let row = load_row::<S, V>(row);
+    each!(vector in V => row[vector] * fades[vector])
+}
+
+#[inline(always)]
+fn store_rows<S: Simd, const V: usize, const R: usize>(rows: [[Floats<S>; V]; R], to: &mut [f32]) {
+    each!(row in R => each!(vector in V => {
+        rows[row][vector].store(&mut to[(row * VECTORS + vector) * S::LANES..]);
+    }));
+}
+
 /// Adds `scalars[step * strides.0 + row * strides.1] * vectors[step]` to each row of `sums`.
 #[inline(always)]
 fn product<S: Simd, const V: usize>(
@@ -207,11 +225,12 @@ fn product<S: Simd, const V: usize>(
     let steps = vectors.chunks_exact(VECTORS * S::LANES);
     assert!((steps.len() - 1) * step_stride + (ROWS - 1) * row_stride < scalars.len());
     for (step, vectors) in steps.enumerate() {
-        let vectors = each!(vector in V => Floats::<S>::load(&vectors[vector * S::LANES..]));
+        let vectors = load_row::<S, V>(vectors);
         each!(row in ROWS => {
+            let index = step * step_stride + row * row_stride;
             // SAFETY: the last was checked above.
-            let scalar = Floats::all(unsafe { *scalars.get_unchecked(step * step_stride + row * row_stride) });
-            each!(vector in V => sums[row][vector] = scalar.mul_add(vectors[vector], sums[row][vector]));
+            let scalar = Floats::all(unsafe { *scalars.get_unchecked(index) });
+            each!(vector in V => sums[row][vector].add_product(scalar, vectors[vector]));
         });
     }
     sums
@@ -248,7 +267,7 @@ fn weigh<S: Simd, const V: usize>(
                 (1, chunk.key_stride),
                 queries,
             );
-            each!(row in ROWS => each!(vector in V => sums[row][vector].store(&mut scores[row * lanes + vector * S::LANES..])));
+            store_rows(sums, scores);
         }
     );
 
@@ -266,13 +285,14 @@ fn weigh<S: Simd, const V: usize>(
         {
             softmax::biased(Floats::<S>::load(scores), Floats::load(biases)).store(scores);
         }
-        let earlier = each!(vector in V => Floats::<S>::load(&softmax[vector * S::LANES..]));
+        let earlier = load_row::<S, V>(softmax);
         let mut peaks = earlier;
         for scores in weights.chunks_exact(lanes) {
-            each!(vector in V => peaks[vector] = peaks[vector].max(Floats::load(&scores[vector * S::LANES..])));
+            let scores = load_row::<S, V>(scores);
+            each!(vector in V => peaks[vector] = peaks[vector].max(scores[vector]));
         }
         let fades = each!(vector in V => softmax::weight(earlier[vector], peaks[vector]));
-        let mut totals = each!(vector in V => Floats::load(&softmax[lanes + vector * S::LANES..]) * fades[vector]);
+        let mut totals = faded(&softmax[lanes..], fades);
         for scores in weights.chunks_exact_mut(lanes) {
             each!(vector in V => {
                 let scores = &mut scores[vector * S::LANES..];
@@ -281,24 +301,21 @@ fn weigh<S: Simd, const V: usize>(
                 totals[vector] = totals[vector] + weight;
             });
         }
-        each!(vector in V => {
-            peaks[vector].store(&mut softmax[vector * S::LANES..]);
-            totals[vector].store(&mut softmax[lanes + vector * S::LANES..]);
-        });
+        store_rows([peaks, totals], softmax);
         fades
     });
 
     compiled!(
         S,
         for (index, results) in results.chunks_exact_mut(ROWS * lanes).enumerate() {
-            let faded = each!(row in ROWS => each!(vector in V => Floats::load(&results[row * lanes + vector * S::LANES..]) * fades[vector]));
+            let earlier = each!(row in ROWS => faded(&results[row * lanes..], fades));
             let sums = product(
-                faded,
+                earlier,
                 &chunk.values[index * ROWS..],
                 (chunk.value_stride, 1),
                 scores,
             );
-            each!(row in ROWS => each!(vector in V => sums[row][vector].store(&mut results[row * lanes + vector * S::LANES..])));
+            store_rows(sums, results);
         }
     )
 }

@@ -84,7 +84,10 @@ impl<const N: usize> Codebook<N> {
     ) -> [Words<S>; 8] {
         let values = each!(odd in 2 => {
             let entries = indices[odd].look_up(&self.ranks);
-            each!(index in 4 => self.signed(entries[index / 2].fields(index % 2 * 4, 4), signs, index / 2 * 4 + odd * 2 + index % 2))
+            each!(index in 4 => {
+                let ranks = entries[index / 2].fields(index % 2 * 4, 4);
+                self.signed(ranks, signs, index / 2 * 4 + odd * 2 + index % 2)
+            })
         });
         each!(index in 8 => values[index / 2 % 2][index / 4 * 2 + index % 2])
     }

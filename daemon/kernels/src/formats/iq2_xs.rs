@@ -17,7 +17,10 @@ quantized!(Iq2Xs: 256 values in 74 bytes, Bits<7, 2>, |block, give| {
         [(early & 0xffff) | (late << 16), (early >> 16) | (late & 0xffff_0000)]
     });
     let indices = each!(group in 8 => each!(odd in 2 => Indices::new(runs[group][odd])));
-    let signs = each!(group in 8 => with_parity(((runs[group][0] >> 9) & 0x007f_007f) | ((runs[group][1] >> 1) & 0x7f00_7f00)));
+    let signs = each!(group in 8 => {
+        let [even, odd] = runs[group];
+        with_parity(((even >> 9) & 0x007f_007f) | ((odd >> 1) & 0x7f00_7f00))
+    });
     let (unit, [_, _, scales @ ..]) = (block.word(0).f16() * 0.125, block.four_words(58));
     for group in 0..8 {
         let scales = scales[group / 4] >> (group % 4 * 8);

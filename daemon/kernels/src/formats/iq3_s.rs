@@ -15,9 +15,10 @@ quantized!(Iq3S: 256 values in 110 bytes, Bits<4>, |block, give| {
         each!(half in 4 => GRID.indices(words[half], tops[pair / 2].spread(pair % 2 * 4 + half)))
     });
     let indices = pairs.as_flattened().as_chunks().0;
-    let (unit, mut scales) = (block.word(0).f16(), block.word(106));
-    for (indices, signs) in indices.iter().zip(block.eight_words(74)) {
-        give(Group::new(GRID.by_fours(indices, signs), GRID.factors(unit, scales & 15)));
+    let (unit, mut scales, signs) = (block.word(0).f16(), block.word(106), block.eight_words(74));
+    for group in 0..8 {
+        let values = GRID.by_fours(&indices[group], signs[group]);
+        give(Group::new(values, GRID.factors(unit, scales & 15)));
         scales = scales >> 4;
     }
 });

@@ -12,9 +12,13 @@ quantized!(Q6K: 256 values in 210 bytes, Bits<6, 2>, |block, give| {
         let tops = block.eight_words(128 + 32 * four);
         let lows = each!(run in 2 => block.eight_words(64 * four + 32 * run));
         each!(group in 4 => give(Group {
-            values: each!(index in 8 => lows[group % 2][index].fields(group / 2 * 4, 4) | tops[index].fields_at(2 * group, 2, 4)),
+            values: each!(index in 8 => {
+                let low = lows[group % 2][index].fields(group / 2 * 4, 4);
+                low | tops[index].fields_at(2 * group, 2, 4)
+            }),
             factors: each!(half in 2 => {
-                let scale = (scales[2 * four + group / 2] << (24 - 8 * (group % 2 * 2 + half))) & 0xff00_0000;
+                let (word, byte) = (scales[2 * four + group / 2], group % 2 * 2 + half);
+                let scale = (word << (24 - 8 * byte)) & 0xff00_0000;
                 Factors::around(32.0, unit * scale.floats())
             }),
         }));

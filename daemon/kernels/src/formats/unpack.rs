@@ -59,7 +59,7 @@ impl<S: Simd> Group<S> {
     }
 }
 
-/// One block in each of `LANES` rows. Offsets are in bytes, and the compiler checks most of them.
+/// One block in each of `LANES` rows. Offsets are in bytes, and their checks fold away.
 #[derive(Clone, Copy)]
 pub(crate) struct Block<S> {
     first: *const u8,
@@ -70,7 +70,7 @@ pub(crate) struct Block<S> {
 
 impl<S: Simd> Block<S> {
     /// # Safety
-    /// `bytes` can be read at `first`, and at each of the next `LANES - 1` strides, while it is used.
+    /// While it is used, `bytes` can be read at `first` and at the next `LANES - 1` strides.
     #[inline(always)]
     pub(crate) unsafe fn new(first: *const u8, stride: usize, bytes: usize) -> Self {
         Self {
@@ -112,7 +112,10 @@ impl<S: Simd> Block<S> {
 
 /// Defines a quantised type by the values and bytes of its block, and how to unpack one.
 macro_rules! quantized {
-    ($format:ident: $count:literal values in $bytes:literal bytes, $values:ty, |$block:ident, $give:ident| $body:block) => {
+    (
+        $format:ident: $count:literal values in $bytes:literal bytes, $values:ty,
+        |$block:ident, $give:ident| $body:block
+    ) => {
         pub(crate) struct $format;
 
         impl super::Type for $format {
@@ -123,7 +126,10 @@ macro_rules! quantized {
             type Values = $values;
 
             #[inline(always)]
-            fn unpack<S: crate::simd::Simd>($block: super::Block<S>, mut $give: impl FnMut(super::Group<S>)) $body
+            fn unpack<S: crate::simd::Simd>(
+                $block: super::Block<S>,
+                mut $give: impl FnMut(super::Group<S>),
+            ) $body
         }
     };
 }

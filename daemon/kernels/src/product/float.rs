@@ -43,7 +43,8 @@ pub(crate) unsafe fn dots<S: Simd, F: Float, const T: usize>(
             let mut rests = [[0f32; MOST_LANES]; ROWS];
             let rests = each!(row in ROWS => {
                 let rest = rests[row].as_mut_ptr().cast::<u8>();
-                rest.copy_from_nonoverlapping(rows[row].add(whole * F::BLOCK.1), (columns - whole) * F::BLOCK.1);
+                let [start, end] = [whole, columns].map(|column| column * F::BLOCK.1);
+                rest.copy_from_nonoverlapping(rows[row].add(start), end - start);
                 rest.cast_const()
             });
             accumulate::<S, F, T>(rests, 0, tokens, whole, &mut sums);
@@ -67,7 +68,7 @@ unsafe fn accumulate<S: Simd, F: Float, const T: usize>(
         let inputs = each!(token in T => Floats::<S>(S::load(tokens[token].add(column))));
         each!(row in ROWS => {
             let weights = F::load::<S>(rows[row], row_column);
-            each!(token in T => sums[token][row] = weights.mul_add(inputs[token], sums[token][row]));
+            each!(token in T => sums[token][row].add_product(weights, inputs[token]));
         });
     }
 }
@@ -134,7 +135,7 @@ unsafe fn run<S: Simd, F: Float, const T: usize>(
                     },
                 )
             };
-            each!(token in T => products[token].0[index * ROWS..][..ROWS].copy_from_slice(&dots[token]));
+            each!(token in T => products[token].0.as_chunks_mut().0[index] = dots[token]);
         }
     )
 }

@@ -56,18 +56,23 @@ unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
     let zero = Words::<S>::all(0);
     each!(half in 2 => {
         let (mut whole, mut partial) = ([[zero; R]; T], [[zero; R]; T]);
-        each!(plane in 2 => each!(step in 8 => if half < V::SCALES && plane < planes && step < span {
-            let vector = half * span + step;
+        each!(plane in 2 => each!(step in 8 => {
+            if half >= V::SCALES || plane >= planes || step >= span {
+                return;
+            }
+            let (vector, shift) = (half * span + step, 4 * (planes - 1 - plane) as u32);
             each!(token in T => {
+                let (whole, partial) = (&mut whole[token], &mut partial[token]);
                 // SAFETY: the caller's promise; the planes follow the head.
                 let four = unsafe { *groups[token].add(1).cast::<u32>().add(8 * plane + vector) };
-                each!(rows in R => partial[token][rows] = Words(S::add_products(partial[token][rows].0, weights[rows].values[vector].0, S::word(four))));
+                let sums = each!(rows in R => {
+                    S::add_products(partial[rows].0, weights[rows].values[vector].0, S::word(four))
+                });
                 each!(rows in R => {
-                    let (whole, partial) = (&mut whole[token][rows], &mut partial[token][rows]);
-                    *partial = Words(S::settle(partial.0));
+                    partial[rows] = Words(S::settle(sums[rows]));
                     if step % run == run - 1 {
-                        *whole = *whole + Words(S::whole_sums(partial.0, 4 * (planes - 1 - plane) as u32));
-                        *partial = zero;
+                        whole[rows] = whole[rows] + Words(S::whole_sums(partial[rows].0, shift));
+                        partial[rows] = zero;
                     }
                 });
             });
@@ -97,13 +102,19 @@ unsafe fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
     };
     each!(token in T => each!(rows in R => {
         let (group, factors) = (groups[token], &weights[rows].factors);
-        let mut scaled = factors[0].offset * group.sums[V::SCALES - 1];
-        if V::SCALES == 2 {
-            scaled = factors[1].offset.mul_add(Floats::all(group.sums[2]), scaled);
-            scaled = dots[1][token][rows].floats().mul_add(factors[1].scale, scaled);
-        }
-        scaled = dots[0][token][rows].floats().mul_add(factors[0].scale, scaled);
-        sums[token][rows] = scaled.mul_add(Floats::all(group.scale), sums[token][rows]);
+        let dots = each!(half in 2 => dots[half][token][rows].floats());
+        let mut sum = sums[token][rows];
+        // The offsets go first, so that little is left to do once the products are there.
+        each!(half in 2 => if half < V::SCALES {
+            let inputs = Floats::all(group.sums[V::SCALES - 1 + half]);
+            sum = factors[half].offset.mul_add(inputs, sum);
+        });
+        sums[token][rows] = if V::SCALES == 1 {
+            dots[0].mul_add(factors[0].scale * group.scale, sum)
+        } else {
+            let both = dots[1].mul_add(factors[1].scale, dots[0] * factors[0].scale);
+            both.mul_add(Floats::all(group.scale), sum)
+        };
     }));
 }
 
@@ -170,7 +181,7 @@ unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
                 continue;
             };
             let mut ahead = each!(cursor in 2 => match streams {
-                [first, second] => [first, second][cursor].ahead(start + lead + stream * vector_bytes / 2),
+                [_, _] => streams[cursor].ahead(start + lead + stream * vector_bytes / 2),
                 _ => weights.ahead(start + lead + cursor * vector_bytes / 2),
             });
             let (mut sums, mut offset) = ([[Floats::<S>::all(0.0)]; T], 0);
@@ -181,7 +192,8 @@ unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
                 #[inline(always)]
                 |group| {
                     // A little at a time, since a burst would wait for the lines before it.
-                    each!(cursor in 2 => ahead[cursor].fetch::<S>(S::LANES / 2 * F::BLOCK.1 * GROUP / F::BLOCK.0));
+                    let bytes = S::LANES / 2 * F::BLOCK.1 * GROUP / F::BLOCK.0;
+                    each!(cursor in 2 => ahead[cursor].fetch::<S>(bytes));
                     // SAFETY: the tokens have a group for each of the rows' groups.
                     unsafe {
                         accumulate::<S, F::Values, 1, T>(&[group], tokens, offset, &mut sums)
@@ -189,7 +201,8 @@ unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
                     offset += form::<S, F::Values>().group_bytes();
                 },
             );
-            each!(token in T => sums[token][0].store(&mut products[stream * T + token].0[vector * S::LANES..]));
+            let products = &mut products[stream * T..];
+            each!(token in T => sums[token][0].store(&mut products[token].0[vector * S::LANES..]));
         }
     )
 }

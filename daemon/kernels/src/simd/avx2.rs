@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::arch::{asm, is_x86_feature_detected as has};
 use std::mem::transmute;
 
-use super::{Simd, each, intrinsics};
+use super::{Simd, align_stack, each, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(super) struct Avx2;
@@ -19,6 +19,7 @@ pub(super) fn is_available() -> bool {
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn call<T>(work: impl FnOnce() -> T) -> T {
+    align_stack::<Floats>();
     work()
 }
 

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{self, Avx2};
-use super::{Simd, each, intrinsics};
+use super::{Simd, align_stack, each, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(super) struct Avx512;
@@ -21,6 +21,7 @@ pub(super) fn is_available() -> bool {
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq,avx512vnni")]
 fn call<T>(work: impl FnOnce() -> T) -> T {
+    align_stack::<Floats>();
     work()
 }
 

@@ -152,6 +152,13 @@ pub(crate) trait Simd: Copy {
     fn sums(vectors: [Self::Floats; 4]) -> [f32; 4];
 }
 
+/// The compiler aligns a frame only for its variables. Vectors that it spills could otherwise lie
+/// across cache lines or pages, where a sum is slow to store and load again.
+#[inline(always)]
+fn align_stack<Vector>() {
+    std::hint::black_box(&mut std::mem::MaybeUninit::<Vector>::uninit());
+}
+
 /// Defines functions of [`Simd`] that are each an expression of intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {

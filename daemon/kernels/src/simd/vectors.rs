@@ -183,6 +183,11 @@ impl<S: Simd> Floats<S> {
         Self(S::multiply_add(self.0, factor.0, term.0))
     }
 
+    #[inline(always)]
+    pub(crate) fn add_product(&mut self, a: Self, b: Self) {
+        *self = a.mul_add(b, *self);
+    }
+
     /// A NaN in `self` is kept.
     #[inline(always)]
     pub(crate) fn max(self, other: Self) -> Self {

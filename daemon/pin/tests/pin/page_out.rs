@@ -16,7 +16,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
 
 use crate::child::alone;
-use crate::experts::{Area, Experts, areas_of, lease};
+use crate::experts::{Area, Experts, GRANULE, areas_of, lease};
 
 fn areas_in_file(pid: u32, file: &File) -> Vec<Area> {
     let (mut areas, inode) = (areas_of(pid), file.metadata().unwrap().ino());
@@ -139,6 +139,9 @@ fn a_served_models_locked_experts_survive_page_out_advice() {
          policies.p = {{ dense = [\"host\"], hot = [], heat = \"frozen\" }}
          models.moe = {{ path = {path:?}, policy = \"p\", threads = 1, context = 256 }}"
     ));
-    let model = daemon.load("moe");
+    daemon.load("moe");
+    let model = wait_for("the experts to be pinned", || {
+        Some(daemon.model("moe")).filter(|model| model.pinned > 4 * MIB - GRANULE)
+    });
     assert_only_locked_pages_stay(model.pid.unwrap(), &file, model.pinned);
 }

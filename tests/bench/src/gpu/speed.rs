@@ -1,5 +1,7 @@
 //! Decode and prefill on the device, a row for each case.
 
+use std::time::Duration;
+
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -92,6 +94,11 @@ pub fn of_berth(options: &Options, model: &Model) -> Result<()> {
     let measure = |experts, pin_cap: &str| -> Result<_> {
         let mut running = options.start_berth(model, experts, pin_cap)?;
         let berth = &mut running.berth;
+        // Experts are pinned after the load, and only slowly while the model is busy.
+        let mut earlier = None;
+        while earlier.replace(berth.status().pinned) != earlier {
+            std::thread::sleep(Duration::from_secs(1));
+        }
         let rounds = Rounds::warmed_up(options, model, &berth.socket());
         let before = berth.status().cache;
         let decode = rounds.decode();
