@@ -137,6 +137,10 @@ unsafe fn multiply<S: Simd, F: Unpack>(
 }
 
 /// Unpacks these blocks of the first `LANES` rows.
+#[expect(
+    clippy::redundant_closure,
+    reason = "a call through `&mut give` may not be inlined"
+)]
 #[inline(always)]
 fn unpack<S: Simd, F: Unpack>(
     rows: &[u8],

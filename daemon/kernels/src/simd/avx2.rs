@@ -61,7 +61,7 @@ impl Simd for Avx2 {
         unsafe fn column(first: *const u8, stride: usize) -> Words {
             transmute::<[u32; 8], Words>(each!(row in 8 => first.add(row * stride).cast::<u32>().read_unaligned()))
         }
-        // Scalar loads, since most CPUs that end at AVX2 gather slowly. Volatile ones keep the
+        // Scalar loads, since most CPUs gather slowly. Volatile ones keep the
         // indices in memory, from where they come cheaper than out of a register.
         unsafe fn look_up(table: *const u32, indices: &Words) -> [Words; 2] {
             let lanes = each!(lane in 8 => std::ptr::from_ref(indices).cast::<u32>().add(lane).read_volatile());

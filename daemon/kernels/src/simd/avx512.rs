@@ -80,8 +80,8 @@ impl Simd for Avx512 {
             join(Avx2::column(first, stride), Avx2::column(first.add(8 * stride), stride))
         }
         unsafe fn look_up(table: *const u32, indices: &Words) -> [Words; 2] {
-            let halves = [Self::and(*indices, Self::word(0xffff)), Self::shift_right(*indices, 16)];
-            each!(half in 2 => _mm512_i32gather_epi32::<4>(halves[half], table.cast()))
+            let [low, high] = each!(half in 2 => Avx2::look_up(table, &*std::ptr::from_ref(indices).cast::<__m256i>().add(half)));
+            each!(half in 2 => join(low[half], high[half]))
         }
         fn and(a: Words, b: Words) -> Words { _mm512_and_si512(a, b) }
         fn or(a: Words, b: Words) -> Words { _mm512_or_si512(a, b) }
