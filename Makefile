@@ -92,13 +92,13 @@ test-avx512: build
 		--nocapture --test-threads 1
 
 bench-kernels: build
-	cargo bench $(CONFIGURATION) --bench experts -- $(ARGS)
+	cargo bench $(filter-out --release,$(CONFIGURATION)) --bench experts -- $(ARGS)
 
 bench-scale: build
 	$(TARGET)/release/berth-bench scale
 
 bench-plan: build
-	cargo bench $(CONFIGURATION) --bench plan
+	cargo bench $(filter-out --release,$(CONFIGURATION)) --bench plan
 
 # The official Python clients, and the tools that check their tests.
 VENV := $(abspath $(TARGET))/venv
