@@ -1,5 +1,6 @@
 //! Binds the engine's internal headers and builds the C++ shim against its vendored source.
 
+mod build_guards;
 mod build_static;
 
 use std::path::PathBuf;
@@ -27,18 +28,23 @@ fn main() {
     .map(|dir| source.join(dir));
 
     // The back-end structs change between releases under one API version: never write them by hand.
-    bindgen::builder()
+    let bindings = bindgen::builder()
         .header("shim/bindings.h")
         .clang_args(includes.iter().map(|dir| format!("-I{}", dir.display())))
         .allowlist_item("(berth|ggml|llama|GGML|LLAMA)_.*")
+        // These take any number of arguments, which a guard cannot pass on.
+        .blocklist_function("ggml_(abort|format_name|log_internal)")
+        .parse_callbacks(Box::new(build_guards::LinkToGuards))
         .prepend_enum_name(false)
         .derive_default(true)
         .generate_comments(false)
         .layout_tests(false)
         .generate()
         .expect("bindings to the engine")
-        .write_to_file(PathBuf::from(env::var("OUT_DIR").expect("cargo sets this")).join("sys.rs"))
-        .expect("a writable OUT_DIR");
+        .to_string();
+    let out = PathBuf::from(env::var("OUT_DIR").expect("cargo sets this"));
+    fs::write(out.join("guards.cpp"), build_guards::source(&bindings)).expect("a writable OUT_DIR");
+    fs::write(out.join("sys.rs"), bindings).expect("a writable OUT_DIR");
 
     cc::Build::new()
         .cpp(true)
@@ -46,6 +52,8 @@ fn main() {
         .opt_level(1)
         .warnings(false)
         .includes(includes)
+        .include("shim")
+        .file(out.join("guards.cpp"))
         .files(["shim/engine.cpp", "shim/chat.cpp"])
         .compile("berth_shim");
 

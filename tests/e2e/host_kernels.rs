@@ -3,6 +3,7 @@
 use std::fs;
 
 use berth_api::{Fallback, Plan, Repack, WeightPart};
+use berth_protocol::HostKernels;
 use berth_test_models::{Spec, TensorType};
 use berth_tests::{Daemon, MIB, Site};
 use serde_json::json;
@@ -74,7 +75,7 @@ fn the_plan_names_the_kernels_of_a_covered_model() {
         (&experts.layers[..], &experts.types[..]),
         (&[0, 1, 2, 3][..], &["Q8_0".to_owned()][..])
     );
-    let expected = match berth_experts::HostKernels::Berth.instruction_set() {
+    let expected = match berth_host::instructions(HostKernels::Berth).map(|set| set.name()) {
         Some(set) => format!("berth's {set} kernels run"),
         None => "berth has none for this processor".into(),
     };

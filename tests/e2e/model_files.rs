@@ -222,7 +222,10 @@ fn the_key_follows_the_content_and_the_stamp_the_file() {
     assert_eq!(model.content_key().unwrap(), copy.content_key().unwrap());
     assert_ne!(model.content_key().unwrap(), other.content_key().unwrap());
 
-    assert!(model.stamp().is_current() && copy.stamp().is_current());
+    let is_current = |files: &ModelFiles| {
+        ModelFiles::open(files.path()).is_ok_and(|now| now.stamp() == files.stamp())
+    };
+    assert!(is_current(&model) && is_current(&copy));
     File::options()
         .write(true)
         .open(copy.path())
@@ -230,11 +233,7 @@ fn the_key_follows_the_content_and_the_stamp_the_file() {
         .write_all_at(b"x", copy.bytes())
         .unwrap();
     fs::rename(other.path(), model.path()).unwrap();
-    assert!(
-        ![model, copy, other]
-            .iter()
-            .any(|model| model.stamp().is_current())
-    );
+    assert!(![model, copy, other].iter().any(is_current));
 }
 
 #[test]

@@ -1,15 +1,15 @@
 //! The cache while it moves, when it is frozen, and across a restart.
 
-use berth_engine::load::Running;
-use berth_engine::protocol::Tuning;
-use berth_ggml::LoadMode;
+use std::sync::mpsc;
+
+use berth_experts::PinControl;
 use berth_plan::{DevicePlacement, Placement};
+use berth_protocol::Event;
 use berth_test_models::Spec;
 use berth_tests::Lent;
+use berth_worker::load::LoadedModel;
 
-use crate::rig::{
-    Generated, RUNNING, Script, assert_identical, device, lend, placement, with_executor,
-};
+use crate::rig::{Generated, Script, assert_identical, device, lend, load, placement, start};
 
 fn model(skew: f32) -> Generated {
     Generated::new(Spec {
@@ -59,19 +59,12 @@ fn logits_stay_exact_while_experts_come_and_go() {
     let plain = script.run_plain(&model.path);
     for dense_layers in [0, model.places()] {
         let placement = cached(&model, &lent, dense_layers);
-        with_executor(
-            &model.path,
-            &placement,
-            LoadMode::Map,
-            RUNNING,
-            |_, context, executor| {
-                assert_identical(&script.run(context, || executor.tend()), &plain, &placement);
-                let counts = executor.counts();
-                assert!(
-                    counts.uploads >= 48,
-                    "as many uploads as there are slots: {counts:?}"
-                );
-            },
+        let mut loaded = start(&load(&model.path, &placement));
+        assert_identical(&script.run(&mut loaded, |_| {}), &plain, &placement);
+        let counts = loaded.executor().counts();
+        assert!(
+            counts.uploads >= 48,
+            "as many uploads as there are slots: {counts:?}"
         );
     }
 }
@@ -82,24 +75,11 @@ fn saved_heat_gives_a_warm_start_and_a_frozen_cache_stays_put() {
     let (model, script) = (model(3.0), concurrent_requests());
     let (placement, folder) = (cached(&model, &lent, 0), tempfile::tempdir().unwrap());
     let run = |frozen| {
-        let running = Running {
-            tuning: Tuning {
-                frozen,
-                ..RUNNING.tuning
-            },
-            heat_dir: Some(folder.path()),
-            ..RUNNING
-        };
-        with_executor(
-            &model.path,
-            &placement,
-            LoadMode::Map,
-            running,
-            |_, context, executor| {
-                script.run(context, || executor.tend());
-                executor.counts()
-            },
-        )
+        let mut load = load(&model.path, &placement);
+        (load.tuning.frozen, load.heat_dir) = (frozen, Some(folder.path().into()));
+        let mut loaded = start(&load);
+        script.run(&mut loaded, |_| {});
+        loaded.executor().counts()
     };
 
     let cold = run(true);
@@ -110,4 +90,29 @@ fn saved_heat_gives_a_warm_start_and_a_frozen_cache_stays_put() {
         cold.hits * 100 < cold.uses * 55 && warm.hits * 100 > warm.uses * 80,
         "{cold:?}, then {warm:?}"
     );
+}
+
+#[test]
+fn steps_and_their_figures_never_wait_for_the_thread_that_has_the_pins() {
+    let (_turn, lent) = lend();
+    let (model, script) = (model(0.0), concurrent_requests());
+    let load = load(&model.path, &cached(&model, &lent, 0));
+    let ((send_stalled, stalled), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    // As a disk or a device might keep it.
+    let (pins, pin_inbox) = PinControl::new(load.tuning, move |event| {
+        if let Event::Tuned(_) = event {
+            send_stalled.send(()).unwrap();
+            let _ = released.recv();
+        }
+    });
+    let mut loaded = LoadedModel::load(&load, pin_inbox, &mut |_| {}).unwrap();
+    pins.tune(load.tuning);
+    stalled.recv().unwrap();
+
+    let logits = script.run(&mut loaded, |_| {});
+    loaded.rest();
+    let counts = loaded.executor().counts();
+    drop(release);
+    assert_identical(&logits, &script.run_plain(&model.path), &load.placement);
+    assert!(counts.hits > 0 && counts.uploads == 0, "{counts:?}");
 }

@@ -1,14 +1,13 @@
 //! Any division of the experts, through either adapter, gives the plain engine's logits.
 
-use berth_ggml::LoadMode;
-use berth_plan::{ExpertRun, Placement};
+use berth_plan::{DevicePlacement, ExpertRun, Placement};
 use berth_test_models::{Family, Spec, TensorType};
 use berth_tests::{Lent, MIB};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::rig::{
-    Generated, RUNNING, Script, assert_identical, device, lend, placement, with_executor,
+    Generated, Script, assert_identical, device, lend, load, placement, start, streamed,
 };
 
 /// How many of the four layers and the output each of three devices runs; the host has the rest.
@@ -61,43 +60,26 @@ fn any_division_is_exact(spec: Spec) {
         (SmallRng::seed_from_u64(model.spec.family as u64), 0, 0);
     for dense in DENSE_CUTS.into_iter().cycle().take(12) {
         let placement = random_division(&model, &lent, dense, &mut random);
-        let mode = if random.random_bool(0.75) {
-            LoadMode::Map
-        } else {
-            LoadMode::Copy
-        };
-        with_executor(
-            &model.path,
-            &placement,
-            mode,
-            RUNNING,
-            |_, context, executor| {
-                let mut regions: Vec<Vec<u64>> = Vec::new();
-                let logits = script.run(context, || {
-                    executor.tend();
-                    regions.push(
-                        executor
-                            .take_traffic()
-                            .iter()
-                            .map(|layer| layer.regions)
-                            .collect(),
-                    );
-                });
-                assert_identical(&logits, &plain, &placement);
-                hits += executor.counts().hits;
-                streamed += executor.counts().streamed;
+        let mut load = load(&model.path, &placement);
+        load.spec.wishes.mmap = random.random_bool(0.75);
+        let (mut loaded, mut regions) = (start(&load), Vec::<Vec<u64>>::new());
+        let logits = script.run(&mut loaded, |loaded| {
+            let layers = loaded.executor().take_traffic();
+            regions.push(layers.iter().map(|layer| layer.regions).collect());
+            streamed += layers.iter().map(|layer| layer.streamed).sum::<u64>();
+        });
+        assert_identical(&logits, &plain, &placement);
+        hits += loaded.executor().counts().hits;
 
-                // Each layer is one region. The first step wants no logits, so it may skip the last layer.
-                let whole: usize = placement
-                    .devices
-                    .iter()
-                    .map(|device| device.expert_layers.len())
-                    .sum();
-                for step in &regions[1..] {
-                    assert_eq!(*step, vec![1; model.spec.layers as usize - whole]);
-                }
-            },
-        );
+        // Each layer is one region. The first step wants no logits, so it may skip the last layer.
+        let whole: usize = placement
+            .devices
+            .iter()
+            .map(|device| device.expert_layers.len())
+            .sum();
+        for step in &regions[1..] {
+            assert_eq!(*step, vec![1; model.spec.layers as usize - whole]);
+        }
     }
     assert!(
         hits > 0 && streamed > 0,
@@ -150,12 +132,27 @@ fn two_layouts_of_k_quants_in_shards() {
 fn the_host_alone() {
     let (model, script) = (Generated::new(Spec::moe()), Script::varied());
     let placement = placement(model.places(), Vec::new());
-    let logits = with_executor(
-        &model.path,
-        &placement,
-        LoadMode::Map,
-        RUNNING,
-        |_, context, _| script.run(context, || {}),
-    );
+    let logits = script.run(&mut start(&load(&model.path, &placement)), |_| {});
     assert_identical(&logits, &script.run_plain(&model.path), &placement);
+}
+
+#[test]
+fn a_decode_step_streams_no_expert_however_many_sequences_it_has() {
+    let (_turn, [lent]) = lend();
+    let model = Generated::new(Spec::moe());
+    let script = Script(vec![(0..12, 2, true), (0..12, 1, true), (0..9, 1, true)]);
+    let plain = script.run_plain(&model.path);
+    for dense_layers in [0, model.places()] {
+        let gpu = DevicePlacement {
+            dense_layers,
+            hot_cache: model.expert_bytes / 2,
+            stream: model.expert_bytes / 6,
+            ..device(&lent)
+        };
+        let placement = placement(model.places(), vec![gpu]);
+        let (mut loaded, mut streams) = (start(&load(&model.path, &placement)), Vec::new());
+        let logits = script.run(&mut loaded, |loaded| streams.push(streamed(loaded) > 0));
+        assert_identical(&logits, &plain, &placement);
+        assert_eq!(streams, [true, false, false]);
+    }
 }

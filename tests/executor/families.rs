@@ -1,12 +1,13 @@
 //! Every family agrees with the plain engine, on the host and with an expert cache.
 
-use berth_experts::HostKernels;
-use berth_ggml::{CacheType, LoadMode};
+use berth_ggml::CacheType;
 use berth_plan::{KvType, Placement};
+use berth_protocol::HostKernels;
 use berth_test_models::{Family, Spec};
 use berth_tests::Lent;
+use berth_worker::survey::survey;
 
-use crate::rig::{Generated, RUNNING, Script, assert_identical, lend, with_executor};
+use crate::rig::{Generated, Script, assert_identical, lend, load, placement, start};
 
 /// Each type of KV cache, with the placements to try it in.
 fn cases(model: &Generated, lent: &Lent) -> [(CacheType, Vec<Placement>); 2] {
@@ -28,22 +29,27 @@ fn every_family_gives_the_plain_engines_logits_on_ggmls_kernels() {
         // The engine may abort.
         println!("{family:?}");
         let model = Generated::new(Spec::small(family));
+        let survey = survey(&load(&model.path, &placement(0, Vec::new())).spec).unwrap();
+        let experts = survey.layers.iter().filter_map(|layer| layer.experts);
+        let planned_scratch = experts.map(|experts| experts.scratch_per_use()).max();
         for (cache, placements) in cases(&model, &lent) {
             let plain = script.run_plain_with(&model.path, cache);
             for placement in placements {
-                let (logits, counts) = with_executor(
-                    &model.path,
-                    &placement,
-                    LoadMode::Map,
-                    RUNNING,
-                    |_, context, executor| {
-                        (script.run(context, || executor.tend()), executor.counts())
-                    },
-                );
+                let mut loaded = start(&load(&model.path, &placement));
+                let logits = script.run(&mut loaded, |_| {});
+                let (counts, layers) =
+                    (loaded.executor().counts(), loaded.executor().take_traffic());
                 assert_identical(&logits, &plain, &(family, &placement));
+                // Its three indices come out of the plan's fixed allowance.
+                let needed = layers.iter().map(|layer| layer.scratch_per_use - 12).max();
+                assert!(
+                    needed <= planned_scratch && needed > Some(0),
+                    "{family:?}: {needed:?}"
+                );
                 for device in &placement.devices {
                     let is_shared = 0 < counts.hits && counts.hits < counts.uses;
-                    let streams = (counts.streamed > 0) == (device.stream > 0);
+                    let streams =
+                        layers.iter().any(|layer| layer.streamed > 0) == (device.stream > 0);
                     assert!(is_shared && streams, "{family:?}: {counts:?}");
                 }
             }

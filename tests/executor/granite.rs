@@ -3,14 +3,14 @@
 use std::env;
 use std::path::Path;
 
-use berth_engine::load::Running;
-use berth_experts::HostKernels;
-use berth_ggml::{Batch, LoadMode, Sampler, SamplerOptions, Template, Token};
+use berth_ggml::{Batch, Sampler, SamplerOptions, Template, Token};
 use berth_plan::{ContextShape, Placement};
+use berth_protocol::HostKernels;
+use berth_scheduler::StepKind;
 use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, I_QUANTS, Types, real_model, real_model_in};
 
-use crate::rig::{RUNNING, SHAPE, chat_prompt, placement, with_kernels};
+use crate::rig::{SHAPE, Steps, chat_prompt, load, placement, start};
 
 const ANSWER_TOKENS: usize = 128;
 
@@ -28,77 +28,67 @@ fn granite_logprobs(
         },
         ..placement(25, Vec::new())
     };
-    with_kernels(
-        kernels,
-        path,
-        &on_host,
-        LoadMode::Map,
-        Running {
-            threads: 2,
-            ..RUNNING
+    let mut load = load(path, &on_host);
+    (load.spec.kernels, load.spec.threads) = (kernels, Some(2));
+    let mut model = start(&load);
+    let weights = model.weights().clone();
+    let (vocab, template) = (weights.vocab(), Template::new(&weights, None).unwrap());
+    let mut sampler = Sampler::new(
+        vocab,
+        SamplerOptions {
+            temperature: 1.0,
+            top_k: 40,
+            top_p: 1.0,
+            min_p: 0.0,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 1,
+            logit_bias: (0..vocab.size() as Token)
+                .filter(|&token| vocab.ends_answer(token))
+                .map(|token| (token, -100.0))
+                .collect(),
+            longest_answer: 1,
         },
-        |placed, context, _| {
-            let (vocab, template) = (
-                placed.model.vocab(),
-                Template::new(&placed.model, None).unwrap(),
-            );
-            let mut sampler = Sampler::new(
-                vocab,
-                SamplerOptions {
-                    temperature: 1.0,
-                    top_k: 40,
-                    top_p: 1.0,
-                    min_p: 0.0,
-                    repeat_penalty: 1.0,
-                    presence_penalty: 0.0,
-                    frequency_penalty: 0.0,
-                    seed: 1,
-                    logit_bias: (0..vocab.size() as Token)
-                        .filter(|&token| vocab.ends_answer(token))
-                        .map(|token| (token, -100.0))
-                        .collect(),
-                    longest_answer: 1,
-                },
-            );
-            // Each sequence's next token and its position.
-            let mut next = Vec::new();
-            for (sequence, prompt) in (0..).zip(WARM_UP.iter().chain(&UNSEEN)) {
-                let (mut tokens, mut batch) = (
-                    vocab
-                        .tokenize(&chat_prompt(&template, prompt), true)
-                        .unwrap(),
-                    Batch::default(),
-                );
-                next.push((tokens.pop().unwrap(), tokens.len()));
-                tokens.iter().enumerate().for_each(|(position, &token)| {
-                    _ = batch.push(token, sequence, position, false)
-                });
-                context.step(batch).unwrap();
+    );
+    // Each sequence's next token and its position.
+    let mut next = Vec::new();
+    for (sequence, prompt) in (0..).zip(WARM_UP.iter().chain(&UNSEEN)) {
+        let (mut tokens, mut batch) = (
+            vocab
+                .tokenize(&chat_prompt(&template, prompt), true)
+                .unwrap(),
+            Batch::default(),
+        );
+        next.push((tokens.pop().unwrap(), tokens.len()));
+        tokens
+            .iter()
+            .enumerate()
+            .for_each(|(position, &token)| _ = batch.push(token, sequence, position, false));
+        model.run(batch, StepKind::Prefill);
+    }
+    let mut all = Vec::new();
+    for step in 0..ANSWER_TOKENS {
+        let mut batch = Batch::default();
+        (0..).zip(&next).for_each(|(sequence, &(token, position))| {
+            _ = batch.push(token, sequence, position, true)
+        });
+        let context = model.run(batch, StepKind::Decode);
+        for (index, (answer, next)) in answers.iter_mut().zip(&mut next).enumerate() {
+            let logits = context.logits(index).unwrap();
+            if answer.len() == step {
+                answer.push(sampler.pick(logits).unwrap());
             }
-            let mut all = Vec::new();
-            for step in 0..ANSWER_TOKENS {
-                let mut batch = Batch::default();
-                (0..).zip(&next).for_each(|(sequence, &(token, position))| {
-                    _ = batch.push(token, sequence, position, true)
-                });
-                context.step(batch).unwrap();
-                for (index, (answer, next)) in answers.iter_mut().zip(&mut next).enumerate() {
-                    let logits = context.logits(index).unwrap();
-                    if answer.len() == step {
-                        answer.push(sampler.pick(logits).unwrap());
-                    }
-                    *next = (answer[step], next.1 + 1);
-                    let total = logits
-                        .iter()
-                        .map(|&logit| f64::from(logit).exp())
-                        .sum::<f64>()
-                        .ln() as f32;
-                    all.push(logits.iter().map(|logit| logit - total).collect());
-                }
-            }
-            all
-        },
-    )
+            *next = (answer[step], next.1 + 1);
+            let total = logits
+                .iter()
+                .map(|&logit| f64::from(logit).exp())
+                .sum::<f64>()
+                .ln() as f32;
+            all.push(logits.iter().map(|logit| logit - total).collect());
+        }
+    }
+    all
 }
 
 /// `BERTH_TEST_TYPES` may list other types, with commas between them.

@@ -1,8 +1,8 @@
 //! berth's own host kernels inside the engine, on every weight type. Their arithmetic is tested in
 //! their own crate.
 
-use berth_experts::HostKernels;
 use berth_plan::DevicePlacement;
+use berth_protocol::HostKernels;
 use berth_test_models::{Family, Mix, Spec, TensorType, WEIGHT_TYPES};
 use berth_tests::Lent;
 
@@ -12,7 +12,8 @@ use crate::rig::{Generated, Script, assert_identical, device, lend, placement};
 const UNEVEN_WIDTH: u32 = 352;
 
 fn is_covered(kind: TensorType) -> bool {
-    HostKernels::Berth.covers(kind as u32)
+    berth_host::instructions(HostKernels::Berth).is_some()
+        && berth_host::format(kind as u32).is_some()
 }
 
 fn small(family: Family) -> Spec {

@@ -2,76 +2,60 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use berth_experts::{Cache, Heat, HostKernels, Pool};
-use berth_ggml::{Batch, LoadMode, Template, Token};
+use berth_experts::{Cache, Heat, Pool};
+use berth_ggml::{Batch, Template, Token};
+use berth_protocol::HostKernels;
+use berth_scheduler::Memory;
 use berth_tests::prompts::{UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
 
-use crate::rig::{RUNNING, chat_prompt, placement, with_kernels};
+use crate::rig::{Steps, chat_prompt, kind_of, load, placement, start};
 
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
 const USED: usize = 8;
-const ANSWER_TOKENS: usize = 256;
+const ANSWER_LENGTHS: [usize; 2] = [96, 256];
 
 /// One step's regions: each layer, with its tokens' experts.
 type Step = Vec<(usize, Vec<usize>)>;
 
-/// The steps of the warm-up, and those that are measured.
-fn record() -> [Vec<Step>; 2] {
-    let (path, on_host) = (
-        real_model(GRANITE, "Q4_K_M"),
-        placement(LAYERS as u32 + 1, Vec::new()),
-    );
-    with_kernels(
-        HostKernels::Berth,
-        &path,
-        &on_host,
-        LoadMode::Map,
-        RUNNING,
-        |placed, context, executor| {
-            let (vocab, template) = (
-                placed.model.vocab(),
-                Template::new(&placed.model, None).unwrap(),
-            );
-            executor.take_trace();
-            [&WARM_UP[..], &UNSEEN].map(|prompts| {
-                let mut steps = Vec::new();
-                for prompt in prompts {
-                    let (mut tokens, mut fed) = (
-                        vocab
-                            .tokenize(&chat_prompt(&template, prompt), true)
-                            .unwrap(),
-                        0,
-                    );
-                    context.truncate(0, 0);
-                    for _ in 0..ANSWER_TOKENS {
-                        let mut batch = Batch::default();
-                        let last = (fed..tokens.len())
-                            .map(|at| batch.push(tokens[at], 0, at, at + 1 == tokens.len()))
-                            .last()
-                            .unwrap();
-                        context.step(batch).unwrap();
-                        steps.push(executor.take_trace());
-                        let likeliest = context
-                            .logits(last)
-                            .unwrap()
-                            .iter()
-                            .zip(0 as Token..)
-                            .max_by(|a, b| a.0.total_cmp(b.0))
-                            .unwrap()
-                            .1;
-                        if vocab.ends_answer(likeliest) {
-                            break;
-                        }
-                        fed = tokens.len();
-                        tokens.push(likeliest);
-                    }
-                }
-                steps
-            })
-        },
-    )
+/// The steps of each answer: those of the warm-up, and those that are measured.
+fn record() -> [Vec<Vec<Step>>; 2] {
+    let on_host = placement(LAYERS as u32 + 1, Vec::new());
+    let mut load = load(&real_model(GRANITE, "Q4_K_M"), &on_host);
+    load.spec.kernels = HostKernels::Berth;
+    let mut model = start(&load);
+    let weights = model.weights().clone();
+    let (vocab, template) = (weights.vocab(), Template::new(&weights, None).unwrap());
+    model.executor().take_trace();
+    let mut answer = |prompt: &&str| {
+        let mut tokens = vocab
+            .tokenize(&chat_prompt(&template, prompt), true)
+            .unwrap();
+        let (mut steps, mut fed) = (Vec::new(), 0);
+        model.truncate(0, 0);
+        while steps.len() < ANSWER_LENGTHS[1] {
+            let mut batch = Batch::default();
+            let places =
+                (fed..tokens.len()).map(|at| batch.push(tokens[at], 0, at, at + 1 == tokens.len()));
+            let last = places.last().unwrap();
+            let logits = model.run(batch, kind_of(last + 1)).logits(last).unwrap();
+            let likeliest = logits
+                .iter()
+                .zip(0 as Token..)
+                .max_by(|a, b| a.0.total_cmp(b.0))
+                .unwrap()
+                .1;
+            steps.push(model.executor().take_trace());
+            if vocab.ends_answer(likeliest) {
+                break;
+            }
+            fed = tokens.len();
+            tokens.push(likeliest);
+        }
+        steps
+    };
+    [&WARM_UP[..], &UNSEEN].map(|prompts| prompts.iter().map(&mut answer).collect())
 }
 
 fn uses(steps: &[Step]) -> impl Iterator<Item = usize> {
@@ -170,7 +154,19 @@ fn on_demand(
 #[test]
 #[ignore = "needs Granite"]
 fn granite_trace_ranks_the_policies() {
-    let trace = record();
+    let answers = record();
+    for length in ANSWER_LENGTHS {
+        // A shorter answer is the start of a longer one, since the likeliest token is always taken.
+        let cut = |answers: &Vec<Vec<Step>>| {
+            let steps = answers.iter().flat_map(|steps| steps.iter().take(length));
+            steps.cloned().collect()
+        };
+        println!("answers of {length} tokens");
+        compare(&answers.each_ref().map(cut));
+    }
+}
+
+fn compare(trace: &[Vec<Step>; 2]) {
     let all: Vec<usize> = trace.iter().flat_map(|steps| uses(steps)).collect();
     let measured_from = uses(&trace[0]).count();
     let total = all.len() - measured_from;
@@ -186,9 +182,9 @@ fn granite_trace_ranks_the_policies() {
     for part in [8, 4, 2] {
         let slots = LAYERS * EXPERTS / part;
         let tallies @ [ours, lru, fixed, optimum] = [
-            berth(&trace, slots),
+            berth(trace, slots),
             on_demand(&all, measured_from, slots, |time| time as i64),
-            fixed_profile(&trace, slots),
+            fixed_profile(trace, slots),
             on_demand(&all, measured_from, slots, |time| -next_use[time]),
         ];
         let cell = |tally: Tally| {

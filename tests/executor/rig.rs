@@ -4,17 +4,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use berth_engine::load::{Placed, Running};
-use berth_engine::protocol::Tuning;
-use berth_experts::{Executor, HostKernels, Streaming, expert_layer};
+use berth_experts::{PinControl, Streaming, expert_layer};
 use berth_ggml::{
-    Batch, CacheType, Context, ContextOptions, Conversation, LoadMode, Model, ModelOptions,
-    Template, Token,
+    Batch, CacheType, Context, ContextOptions, Conversation, Model, ModelOptions, Template, Token,
 };
-use berth_plan::{ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement};
+use berth_plan::{
+    ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement, Wishes,
+};
+use berth_protocol::{HostKernels, Load, ModelParts, ModelSpec, Tuning};
+use berth_scheduler::{Output, StepKind};
 use berth_store::ModelFiles;
 use berth_test_models::{SLIDING_WINDOW, Spec};
 use berth_tests::{Lent, MIB};
+use berth_worker::load::LoadedModel;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
@@ -22,23 +24,13 @@ use tempfile::TempDir;
 
 pub const SHAPE: ContextShape = ContextShape {
     context: 1024,
-    parallel: 8,
+    parallel: 12,
     kv: KvType::F16,
     batch: 64,
 };
 
 /// As on a lent device, since attention divides its sums among threads.
-pub const RUNNING: Running = Running {
-    threads: 1,
-
-    tuning: Tuning {
-        lease: 4 * MIB,
-        register: true,
-        frozen: false,
-    },
-    streaming: Streaming::Always,
-    heat_dir: None,
-};
+const THREADS: u32 = 1;
 
 pub struct Generated {
     pub spec: Spec,
@@ -83,14 +75,9 @@ impl Generated {
 
     /// The logits of a script.
     pub fn run(&self, script: &Script, kernels: HostKernels, placement: &Placement) -> Vec<u32> {
-        with_kernels(
-            kernels,
-            &self.path,
-            placement,
-            LoadMode::Map,
-            RUNNING,
-            |_, context, _| script.run(context, || {}),
-        )
+        let mut load = load(&self.path, placement);
+        load.spec.kernels = kernels;
+        script.run(&mut start(&load), |_| {})
     }
 
     /// Two ways of rounding activations to eight bits differ by about a hundredth.
@@ -178,7 +165,7 @@ impl Script {
     }
 
     /// The bits of every logit. `between` runs after each step.
-    pub fn run(&self, context: &mut Context, mut between: impl FnMut()) -> Vec<u32> {
+    pub fn run<S: Steps>(&self, model: &mut S, mut between: impl FnMut(&S)) -> Vec<u32> {
         let (mut random, mut lengths, mut logits) = (
             SmallRng::seed_from_u64(7),
             [0; SHAPE.parallel as usize],
@@ -195,14 +182,14 @@ impl Script {
                 outputs.extend((wanted && left == 0).then_some(index));
                 *length += 1;
             }
-            context.step(batch).unwrap();
+            let context = model.run(batch, kind_of(tokens));
             logits.extend(
                 outputs
                     .into_iter()
                     .flat_map(|index| context.logits(index).unwrap())
                     .map(|logit| logit.to_bits()),
             );
-            between();
+            between(model);
         }
         assert!(!logits.is_empty() && logits.iter().all(|&bits| f32::from_bits(bits).is_finite()));
         logits
@@ -220,35 +207,71 @@ impl Script {
             sequences: SHAPE.parallel,
             batch: SHAPE.batch,
             cache,
-            threads: RUNNING.threads,
+            outputs: SHAPE.parallel,
+            threads: THREADS,
         };
-        self.run(&mut Context::new(&model, &options).unwrap(), || {})
+        self.run(&mut Context::new(&model, &options).unwrap(), |_| {})
     }
 }
 
 /// On ggml's kernels, which the plain engine has too.
-pub fn with_executor<T>(
-    path: &Path,
-    placement: &Placement,
-    mode: LoadMode,
-    running: Running,
-    test: impl FnOnce(&Placed, &mut Context, &mut Executor) -> T,
-) -> T {
-    with_kernels(HostKernels::Ggml, path, placement, mode, running, test)
+pub fn load(path: &Path, placement: &Placement) -> Load {
+    Load {
+        spec: ModelSpec {
+            parts: ModelParts { main: path.into() },
+            wishes: Wishes::default(),
+            kernels: HostKernels::Ggml,
+            threads: Some(THREADS),
+        },
+        placement: placement.clone(),
+        heat_dir: None,
+        tuning: Tuning {
+            lease: 4 * MIB,
+            register: true,
+            frozen: false,
+        },
+    }
 }
 
-pub fn with_kernels<T>(
-    kernels: HostKernels,
-    path: &Path,
-    placement: &Placement,
-    mode: LoadMode,
-    running: Running,
-    test: impl FnOnce(&Placed, &mut Context, &mut Executor) -> T,
-) -> T {
-    let placed = Placed::load(path, placement, mode, kernels, &mut |_| {}).unwrap();
-    let mut context = placed.context(running.threads).unwrap();
-    let mut executor = placed.executor(&context, running, &mut |_| {}).unwrap();
-    test(&placed, &mut context, &mut executor)
+/// A prefill streams every expert that it can.
+pub fn start(load: &Load) -> LoadedModel {
+    let (_, pin_inbox) = PinControl::new(load.tuning, drop);
+    let model = LoadedModel::load(load, pin_inbox, &mut |_| {}).unwrap();
+    model.executor().set_streaming(Streaming::Always);
+    model
+}
+
+/// The experts that prefills have passed through a device since the traffic was last taken.
+pub fn streamed(model: &LoadedModel) -> u64 {
+    let layers = model.executor().take_traffic();
+    layers.iter().map(|layer| layer.streamed).sum()
+}
+
+/// berth's model, or the plain engine's context.
+pub trait Steps {
+    fn run(&mut self, batch: Batch, kind: StepKind) -> &Context;
+}
+
+impl Steps for LoadedModel {
+    fn run(&mut self, batch: Batch, kind: StepKind) -> &Context {
+        self.step(batch, kind, Output::Logits).unwrap();
+        self.context()
+    }
+}
+
+impl Steps for Context {
+    fn run(&mut self, batch: Batch, _: StepKind) -> &Context {
+        self.step(batch).unwrap();
+        self
+    }
+}
+
+/// For a step with this many tokens of each sequence.
+pub fn kind_of(tokens: usize) -> StepKind {
+    match tokens {
+        1 => StepKind::Decode,
+        _ => StepKind::Prefill,
+    }
 }
 
 #[track_caller]

@@ -1,11 +1,10 @@
 //! What crosses between the host and the device that runs the dense layers.
 
 use berth_experts::Traffic;
-use berth_ggml::LoadMode;
 use berth_plan::{DevicePlacement, ExpertRun};
 use berth_test_models::Spec;
 
-use crate::rig::{Generated, RUNNING, Script, device, lend, placement, with_executor};
+use crate::rig::{Generated, Script, device, lend, load, placement, start};
 
 const USED: u64 = 3;
 /// The ids of one token.
@@ -27,23 +26,17 @@ fn decode(
         ..device(&lent)
     };
     adjust(&model, &mut gpu);
-    with_executor(
-        &model.path,
-        &placement(model.places(), vec![gpu]),
-        LoadMode::Map,
-        RUNNING,
-        |_, context, executor| {
-            executor.take_trace();
-            Script(vec![(0..1, 1, true)]).run(context, || {});
-            let experts = executor
-                .take_trace()
-                .into_iter()
-                .map(|(_, experts)| experts);
-            let layers: Vec<_> = executor.take_traffic().into_iter().zip(experts).collect();
-            assert_eq!(layers.len(), 12);
-            (model.spec.clone(), layers)
-        },
-    )
+    let mut loaded = start(&load(&model.path, &placement(model.places(), vec![gpu])));
+    loaded.executor().take_trace();
+    Script(vec![(0..1, 1, true)]).run(&mut loaded, |_| {});
+    let executor = loaded.executor();
+    let experts = executor
+        .take_trace()
+        .into_iter()
+        .map(|(_, experts)| experts);
+    let layers: Vec<_> = executor.take_traffic().into_iter().zip(experts).collect();
+    assert_eq!(layers.len(), 12);
+    (model.spec.clone(), layers)
 }
 
 #[test]
@@ -55,7 +48,9 @@ fn when_every_expert_is_at_home_only_the_ids_cross_with_one_wait() {
                 regions: 1,
                 waits: 1,
                 bytes_to_host: IDS,
-                bytes_to_devices: IDS
+                bytes_to_devices: IDS,
+                streamed: 0,
+                ..traffic
             }
         );
     }
@@ -81,6 +76,8 @@ fn a_miss_adds_one_wait_the_input_and_its_own_row() {
             waits: 1 + missed,
             bytes_to_host: IDS + missed * row,
             bytes_to_devices: IDS + misses * row,
+            streamed: 0,
+            ..traffic
         };
         assert_eq!(traffic, expected, "{experts:?}");
         kinds.insert(missed);

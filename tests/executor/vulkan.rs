@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use berth_experts::Counts;
-use berth_ggml::LoadMode;
+use berth_api::CacheCounts;
 use berth_plan::{DeviceAddress, DevicePlacement};
 use berth_test_models::{Family, Spec, TensorType};
 
-use crate::rig::{Generated, RUNNING, Script, device_at, errors, placement, with_executor};
+use crate::rig::{Generated, Script, device_at, errors, load, placement, start, streamed};
 
 /// Few sizes of batch, since a software device takes seconds to compile the shaders for each.
 fn script() -> Script {
@@ -31,30 +30,21 @@ struct Run {
     logits: Vec<u32>,
     /// For each step, each layer's chosen experts.
     routes: Vec<Vec<(usize, Vec<usize>)>>,
-    counts: Counts,
+    counts: CacheCounts,
+    streamed: u64,
 }
 
 fn run(model: &Generated, devices: Vec<DevicePlacement>) -> Run {
     let placement = placement(model.places(), devices);
-    with_executor(
-        &model.path,
-        &placement,
-        LoadMode::Map,
-        RUNNING,
-        |_, context, executor| {
-            let mut routes = Vec::new();
-            executor.take_trace();
-            let logits = script().run(context, || {
-                routes.push(executor.take_trace());
-                executor.tend();
-            });
-            Run {
-                logits,
-                routes,
-                counts: executor.counts(),
-            }
-        },
-    )
+    let (mut loaded, mut routes) = (start(&load(&model.path, &placement)), Vec::new());
+    loaded.executor().take_trace();
+    let logits = script().run(&mut loaded, |it| routes.push(it.executor().take_trace()));
+    Run {
+        logits,
+        routes,
+        counts: loaded.executor().counts(),
+        streamed: streamed(&loaded),
+    }
 }
 
 /// For each row of logits, whether the same experts lie behind it in both runs. Where two experts
@@ -134,7 +124,7 @@ fn vulkan_agrees_with_the_cpu_within_rounding() {
                 counts.hits > 0 && counts.hits < counts.uses && counts.uploads > 0,
                 "{counts:?}"
             );
-            assert_eq!(counts.streamed > 0, stream > 0);
+            assert_eq!(got.streamed > 0, stream > 0);
         }
     }
 }

@@ -6,12 +6,14 @@ mod kernels;
 mod pin;
 mod plan;
 mod pull;
+mod rejection;
 mod status;
 
 pub use kernels::{Fallback, KernelUse, Repack, WeightPart};
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan, ranges_text, size_text};
 pub use pull::{HubEnv, PullProgress, PullRequest, StoredModel};
+pub use rejection::Denial;
 pub use status::{
     CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
     Status,

@@ -11,10 +11,9 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use tracing::level_filters::LevelFilter;
 
-use crate::config::Source;
-use crate::host::HostLimits;
+use crate::lend;
 use crate::logging::{self, Destination};
-use crate::{daemon, lend};
+use berth_config::Source;
 
 /// Hosts language models that are too big for one GPU.
 #[derive(Parser)]
@@ -70,7 +69,7 @@ pub fn run() -> ExitCode {
         _ => logging::start(log),
     };
     let outcome = match command {
-        None => daemon::run(Source::find(config.as_deref())),
+        None => berth_supervisor::run(Source::find(config.as_deref())),
         Some(Command::Check) => check(&Source::find(config.as_deref())),
         Some(Command::Lend {
             listen,
@@ -98,11 +97,11 @@ pub fn run() -> ExitCode {
 fn check(source: &Source) -> Result<(), Box<dyn Error>> {
     let config = source.read()?;
     for (name, model) in &config.models {
-        if let Err(error) = ModelFiles::open(&model.setup.path) {
+        if let Err(error) = ModelFiles::open(model.setup.path()) {
             eprintln!("warning: {name} cannot load: {error}");
         }
     }
-    for note in HostLimits::read()?.pin_notes(config.pin_cap) {
+    for note in berth_supervisor::read_limits()?.pin_notes(config.pin_cap) {
         eprintln!("warning: {note}");
     }
     let files = source.files()?;
@@ -125,5 +124,5 @@ fn child() -> ExitCode {
     if let Err(error) = named.and(prctl::set_pdeathsig(Signal::SIGKILL)) {
         tracing::warn!("this child may outlive berthd: {error}");
     }
-    berth_engine::run_child()
+    berth_worker::run_child()
 }

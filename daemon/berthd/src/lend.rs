@@ -7,9 +7,6 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
 use std::time::Duration;
 
-use crate::host::cores;
-use crate::sockets;
-
 const RETRY: Duration = Duration::from_millis(50);
 
 pub fn run(
@@ -26,11 +23,11 @@ pub fn run(
         .into());
     }
     // The engine listens on TCP alone, which a private network namespace hides from everyone else.
-    for socket in sockets::activated()? {
+    for socket in berth_supervisor::activated()? {
         socket.set_nonblocking(false)?;
         thread::spawn(move || admit(&socket, listen));
     }
-    berth_engine::lend(listen, device, threads.unwrap_or_else(cores))?;
+    berth_worker::lend(listen, device, threads)?;
     Ok(())
 }
 

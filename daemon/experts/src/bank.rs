@@ -4,8 +4,9 @@ use berth_ggml::{Backend, Buffer, BufferType, Device, sys};
 use berth_pin::{Pins, Sink};
 
 use crate::Result;
-use crate::tensor::{Arena, Tensor};
+use crate::arena::Arena;
 use crate::weights::{Class, Weights};
+use berth_ggml::Tensor;
 
 #[derive(Debug)]
 pub(crate) struct Bank {
@@ -78,8 +79,7 @@ impl Bank {
                     arena.tensor(sys::GGML_TYPE_I32, [1, 1, 1]),
                 ];
                 let product = arena.node(sys::GGML_OP_MUL_MAT_ID, &[], [rows, 1, 1], &operands);
-                // SAFETY: the device and the tensor are live.
-                !unsafe { sys::ggml_backend_dev_supports_op(device.raw(), product.raw()) }
+                !device.supports(product)
             })?;
         // SAFETY: ggml returns a static C string for a type that it has loaded.
         let kind = unsafe { std::ffi::CStr::from_ptr(sys::ggml_type_name(refused.kind)) };
@@ -92,7 +92,7 @@ impl Bank {
 }
 
 /// Copies each expert to its slot in the bank with these tensors, and waits until all are whole.
-/// With a `queue`, one piece is copied while the next is staged. Only the engine's thread has one.
+/// With a `queue`, one piece is copied while the next is staged.
 pub(crate) fn upload(
     weights: &Weights,
     experts: &[(usize, usize)],
@@ -122,7 +122,7 @@ impl Sink for Slots<'_> {
             // SAFETY: the tensor lies on the queue's device, and the bytes stay valid until `drain`.
             Some(queue) => unsafe {
                 sys::ggml_backend_tensor_set_async(
-                    queue.raw(),
+                    *queue.lock(),
                     tensor.raw(),
                     bytes.as_ptr().cast(),
                     start + offset,

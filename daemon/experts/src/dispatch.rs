@@ -1,29 +1,38 @@
 //! Runs one region: sorts its pairs by where each expert lies, starts every device on its share,
 //! computes the host's share meanwhile, and merges the rows.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use berth_ggml::{Device, sys};
+use berth_api::CacheCounts;
+use berth_ggml::{Backend, Device, sys};
 use berth_kernels::Kernels;
+use berth_scheduler::StepKind;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use crate::bank::{self, Bank};
+use crate::bank::Bank;
 use crate::cache::Cache;
-use crate::executor::Counts;
 use crate::heat::Heat;
-use crate::mover::Handle;
-use crate::region::{Program, Region};
-use crate::share::{self, DECODE_TOKENS, Grid, Job, Pair};
+use crate::pin_thread::PinControl;
+use crate::program::Program;
+use crate::region::Region;
+use crate::share::{self, Grid, Job, Pair};
 use crate::station::{Station, Traffic, Work};
 use crate::stream::Stream;
-use crate::tensor::Tensor;
 use crate::weights::Weights;
 use crate::{Error, Result};
+use berth_ggml::Tensor;
+
+/// Up to this many tokens of a prompt are quickest on a GPU's decode kernels. A prefill's last layer
+/// often has no more, as only tokens with an output reach it.
+const FEW_TOKENS: usize = 8;
 
 pub(crate) struct Dispatcher {
     pub weights: Weights,
     // Stations come before banks, so that their work has ended when those are freed.
     pub host: Station,
+    /// Keeps the CPU's queue for the light operations between the host back end's own.
+    pub _one_thread: Arc<Backend>,
     pub stations: Vec<Station>,
     /// Each with its station. The hot ones come first, in the order of the cache's pools.
     pub banks: Vec<(usize, Bank)>,
@@ -34,8 +43,10 @@ pub(crate) struct Dispatcher {
     /// The bank and slot of each expert that a cold device holds.
     pub cold: Vec<Option<(usize, usize)>>,
     pub heat: Heat,
-    pub handle: Handle,
-    pub counts: Counts,
+    pub pins: PinControl,
+    /// Of the step that runs.
+    pub step_kind: StepKind,
+    pub counts: CacheCounts,
     /// For each layer.
     pub traffic: Vec<Traffic>,
     /// Each region's layer and ids, if they are being recorded.
@@ -90,6 +101,7 @@ impl Dispatcher {
                 .for_each(Station::abandon);
         }
         self.traffic[region.layer].regions += 1;
+        self.traffic[region.layer].scratch_per_use = region.program.pair_bytes() as u64;
         for station in &mut self.stations {
             self.traffic[region.layer] += std::mem::take(&mut station.traffic);
         }
@@ -107,7 +119,7 @@ impl Dispatcher {
         self.fetch(region.ids, home, &mut buffers.ids);
         let ids = self.decode_ids(region, grid, &buffers.ids)?;
         let mut shares = self.divide(region.layer, &ids, grid);
-        if !self.handle.is_frozen() {
+        if !self.pins.is_frozen() {
             self.heat.record(region.layer, &ids, grid.used);
         }
         if let Some(trace) = &mut self.trace {
@@ -171,6 +183,7 @@ impl Dispatcher {
             region,
             program,
             grid,
+            is_prefill: self.is_prefill(grid),
             input: cast_slice(&buffers.input),
             results: cast_slice_mut(&mut buffers.results),
         };
@@ -275,7 +288,7 @@ impl Dispatcher {
         if let Some(stream) = self
             .stream
             .as_ref()
-            .filter(|_| grid.tokens > DECODE_TOKENS && !self.handle.is_frozen())
+            .filter(|_| self.is_prefill(grid) && !self.pins.is_frozen())
             && let Some([bank, _]) = stream.banks(self.weights.layers[layer].class)
         {
             let mut missed = std::mem::take(&mut shares.host);
@@ -294,13 +307,18 @@ impl Dispatcher {
         shares
     }
 
+    /// Only a prefill streams experts, and only other steps keep their graphs for the next.
+    fn is_prefill(&self, grid: Grid) -> bool {
+        self.step_kind == StepKind::Prefill && grid.tokens > FEW_TOKENS
+    }
+
     fn expert_bytes(&self, region: &Region) -> usize {
         self.weights.classes[self.weights.layers[region.layer].class].expert_bytes()
     }
 
     fn record_host_time(&mut self, region: &Region, grid: Grid, pairs: usize, start: Instant) {
-        let bytes = self.expert_bytes(region);
-        if let Some(stream) = self.stream.as_mut().filter(|_| grid.tokens > DECODE_TOKENS) {
+        let (bytes, is_prefill) = (self.expert_bytes(region), self.is_prefill(grid));
+        if let Some(stream) = self.stream.as_mut().filter(|_| is_prefill) {
             stream.costs.record_host(start.elapsed(), pairs, bytes);
         }
     }
@@ -328,15 +346,7 @@ impl Dispatcher {
             let moves: Vec<_> = slots()
                 .map(|(slot, pairs)| (layer * self.weights.experts + pairs[0].slot, slot))
                 .collect();
-            self.handle.with_pins(|pins| {
-                bank::upload(
-                    &self.weights,
-                    &moves,
-                    &bank.tensors,
-                    pins,
-                    Some(&stream.copier),
-                )
-            })?;
+            self.pins.stream(moves, &bank.tensors, &stream.copier)?;
             // The other bank's job ran during that upload, and must end before the next one.
             station.wait();
             let mut pairs: Vec<Pair> = slots()
@@ -352,7 +362,7 @@ impl Dispatcher {
         stream
             .costs
             .record_stream(start.elapsed(), experts.len(), bytes);
-        self.counts.streamed += experts.len() as u64;
+        self.traffic[layer].streamed += experts.len() as u64;
         Ok(())
     }
 }
@@ -365,10 +375,10 @@ fn start_at_home(
     may_write_all: bool,
 ) -> Result<()> {
     let (grid, capacity) = (work.grid, station.capacity(&work.region.program)?);
-    // In a large batch, stand-ins for the misses would cost more than picking out the hits.
+    // In a prefill, stand-ins for the misses would cost more than picking out the hits.
     let in_place = may_write_all
         && grid.cells() <= capacity
-        && (grid.tokens <= DECODE_TOKENS || pairs.len() == grid.cells());
+        && (!work.is_prefill || pairs.len() == grid.cells());
     match in_place
         .then(|| Job::in_place(pairs, grid, bank.slots))
         .flatten()
@@ -389,7 +399,7 @@ fn start_carried(
 ) -> Result<()> {
     let (grid, capacity) = (work.grid, station.capacity(&work.region.program)?);
     let narrow = bank_slots
-        .filter(|_| grid.tokens <= DECODE_TOKENS)
+        .filter(|_| !work.is_prefill)
         .and_then(|slots| Job::narrow(pairs, grid, slots));
     match narrow.filter(|job| job.grid.cells() <= capacity) {
         Some(job) => station.start_carried(work, bank, job),

@@ -1,84 +1,71 @@
 //! Sets the executor up for a loaded model, and tends its cache between steps.
 
-use std::marker::PhantomData;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use berth_ggml::{Backend, Device, Model};
+use berth_api::CacheCounts;
+use berth_ggml::{Backend, Device, Model, Tensor};
 use berth_kernels::Kernels;
-use berth_pin::{Backing, Lease, PinSetup, Pins, Registrar};
+use berth_pin::{Backing, PinSetup, Pins, Registrar};
+use berth_scheduler::StepKind;
 
-use crate::adapter::{Adapters, Link};
+use crate::Result;
+use crate::adapter::Adapters;
 use crate::bank::Bank;
+use crate::cache::Move;
 use crate::dispatch::{Buffers, Dispatcher};
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
 use crate::layout::{Blueprint, Held, Layout, Site};
-use crate::mover::{Handle, Mover, Snapshot, Task};
+use crate::pin_thread::{self, Message, PinControl, PinInbox, PinThread, Snapshot};
 use crate::station::{Station, Traffic};
 use crate::stream::{Stream, Streaming};
-use crate::tensor::Tensor;
 use crate::weights::{self, Weights};
-use crate::{Error, Result};
 
 /// How often the pins and the saved heat catch up while a model is busy.
 const FOLLOW_EVERY: Duration = Duration::from_secs(2);
 
-#[derive(Debug)]
-pub struct Options {
-    pub sites: Vec<Site>,
+pub struct Options<'p> {
+    /// Every device that runs dense layers has to be among them.
+    pub sites: Vec<Site<'p>>,
     pub threads: u32,
-
     pub host_scratch: u64,
     /// How many experts a token uses in each layer.
     pub experts_used: u32,
     pub backing: Backing,
     /// What the engine has page-locked by itself.
     pub engine_pins: u64,
-    /// Present when a CUDA device reads the experts.
-    pub cuda: Option<Registrar>,
-    pub lease: Lease,
-    pub frozen: bool,
-    pub streaming: Streaming,
+    pub pin_inbox: PinInbox,
     pub heat_file: Option<PathBuf>,
 }
 
-/// Totals since the start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    pub uses: u64,
-    /// Uses that a hot pool served.
-    pub hits: u64,
-    /// Experts that moved into a hot pool, its first filling aside.
-    pub uploads: u64,
-    /// Experts that a prefill passed through a device.
-    pub streamed: u64,
-}
-
 /// While it lives, the model's contexts can run steps.
-pub struct Executor<'m> {
-    link: Rc<Link>,
-    mover: Option<Mover>,
-    handle: Handle,
+pub struct Executor {
+    adapters: Adapters,
+    pins: PinControl,
+    pin_thread: Option<JoinHandle<()>>,
+    uploaded: Receiver<(Move, bool)>,
     held: Held,
-    uses_tended: u64,
     uses_followed: u64,
     followed_at: Instant,
-    model: PhantomData<&'m Model>,
+    /// The pins and the dispatcher point into its weights.
+    _model: Arc<Model>,
 }
 
-impl<'m> Executor<'m> {
+impl Executor {
     /// Fills the devices. The experts are then pinned in the background, as far as the lease allows.
     /// `progress` gets the share done, from 0 to 1.
     pub fn start(
-        adapters: &Adapters,
-        model: &'m Model,
+        adapters: Adapters,
+        model: &Arc<Model>,
         options: Options,
         progress: &mut dyn FnMut(f32),
     ) -> Result<Self> {
-        let (link, sites) = (adapters.0.clone(), &options.sites);
-        let weights = Weights::find(model, link.weights_type)?;
+        let (shared, sites) = (adapters.0, &options.sites);
+        let weights = Weights::find(model, shared.weights_type)?;
         let numbers: Vec<u32> = weights.layers.iter().map(|layer| layer.number).collect();
         let (file, heat) = match options.heat_file.as_ref().filter(|_| !numbers.is_empty()) {
             Some(path) => {
@@ -87,25 +74,20 @@ impl<'m> Executor<'m> {
             }
             None => (None, Heat::new(numbers.len(), weights.experts)),
         };
-        let mut layout = Layout::new(&weights, sites, &link, &heat)?;
+        let mut layout = Layout::new(&weights, sites, adapters, &heat)?;
 
-        let station = |site: &Site| {
-            Station::new(
-                &site.name,
-                site.device,
-                link.queue(site.device)?,
-                site.scratch,
-            )
+        let station = |&(share, device): &Site| {
+            Station::new(&share.name, device, shared.queue(device)?, share.scratch)
         };
         let stations = sites.iter().map(station).collect::<Result<_>>()?;
         let cpu = Device::cpu()?;
         let host = Station::new(
             "host",
             cpu,
-            Rc::new(Backend::new(cpu, options.threads)?),
+            Arc::new(Backend::new(cpu, options.threads)?),
             options.host_scratch,
         )?;
-        let kernels = link
+        let kernels = shared
             .instructions
             .map(|set| Kernels::new(set, options.threads as usize));
         let allocate = |bank: &Blueprint| {
@@ -114,15 +96,13 @@ impl<'m> Executor<'m> {
                 Bank::allocate(
                     &weights.classes[bank.class],
                     bank.slots,
-                    sites[bank.site].device.buffer_type(),
+                    sites[bank.site].1.buffer_type(),
                 )?,
             ))
         };
         let banks: Vec<(usize, Bank)> = layout.banks.iter().map(allocate).collect::<Result<_>>()?;
-        let stream = (sites.iter().enumerate().find(|(_, site)| site.stream > 0))
-            .map(|(index, site)| {
-                Stream::new(&weights, index, site.device, site.stream, options.streaming)
-            })
+        let stream = (sites.iter().enumerate().find(|(_, site)| site.0.stream > 0))
+            .map(|(index, &(share, device))| Stream::new(&weights, index, device, share.stream))
             .transpose()?;
 
         let mut cold = vec![None; weights.count()];
@@ -147,19 +127,25 @@ impl<'m> Executor<'m> {
             .max()
             .unwrap_or(0);
         let uploads = !layout.fill.is_empty() || stream.is_some();
+        let reading = sites
+            .iter()
+            .filter(|site| site.0.hot_cache + site.0.stream > 0);
+        let readers = Vec::from_iter(reading.filter_map(|site| site.1.cuda_ordinal()));
         let tensors = weights.layers.iter().flat_map(|layer| &layer.tensors);
-        // SAFETY: the weights are the model's, and dropping the mover drops the pins.
+        // SAFETY: the weights are the model's, and the pin thread ends before the executor lets go of that.
         let mut pins = unsafe {
             Pins::new(PinSetup {
                 experts: tensors.copied().map(Tensor::addresses).collect(),
                 backing: options.backing,
                 engine: options.engine_pins,
                 uploads: uploads.then_some(largest_expert * u64::from(options.experts_used)),
-                cuda: options.cuda,
+                cuda: (!readers.is_empty())
+                    .then(|| Registrar::new(&readers))
+                    .transpose()?,
             })
         };
         pins.want_huge_pages(&weights::dense_on_host(model));
-        pins.set_lease(options.lease)?;
+        pins.set_lease(pin_thread::lease(options.pin_inbox.tuning))?;
         for (done, &(expert, bank, slot)) in loads.iter().enumerate() {
             // Nothing is registered yet, so no copy can cross a registration's edge.
             for (bytes, tensor) in weights.bytes(expert).zip(&banks[bank].1.tensors) {
@@ -178,12 +164,22 @@ impl<'m> Executor<'m> {
             .fill
             .iter()
             .for_each(|&upload| layout.cache.finish(upload, true));
-        let handle = Handle::new(pins, options.frozen);
-        let pools = banks.iter().map(|(_, bank)| bank.tensors.clone()).collect();
-        let mover = Mover::start(weights.clone(), pools, handle.clone(), file);
-        link.dispatcher.replace(Some(Dispatcher {
+        let (control, (send_uploaded, uploaded)) =
+            (options.pin_inbox.control.clone(), mpsc::channel());
+        let mut thread = PinThread {
+            pins,
+            inbox: options.pin_inbox,
+            weights: weights.clone(),
+            banks: banks.iter().map(|(_, bank)| bank.tensors.clone()).collect(),
+            uploaded: send_uploaded,
+            heat_file: file,
+            published: None,
+        };
+        thread.publish();
+        shared.state().dispatcher = Some(Dispatcher {
             traffic: vec![Traffic::default(); weights.layers.len()],
             weights,
+            _one_thread: shared.queue(cpu)?,
             host,
             stations,
             banks,
@@ -192,86 +188,92 @@ impl<'m> Executor<'m> {
             cache: layout.cache,
             cold,
             heat,
-            handle: handle.clone(),
-            counts: Counts::default(),
+            pins: control.clone(),
+            step_kind: StepKind::default(),
+            counts: CacheCounts::default(),
             trace: None,
             buffers: Buffers::default(),
-        }));
+        });
+        let thread = std::thread::Builder::new()
+            .name("pins".into())
+            .spawn(|| thread.run());
         Ok(Self {
-            link,
-            mover: Some(mover),
-            handle,
+            adapters,
+            pins: control,
+            pin_thread: Some(thread.expect("the system has room for a thread")),
+            uploaded,
             held,
-            uses_tended: 0,
             uses_followed: 0,
             followed_at: Instant::now(),
-            model: PhantomData,
+            _model: model.clone(),
         })
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Dispatcher, &Mover) -> T) -> T {
-        let mut dispatcher = self.link.dispatcher.borrow_mut();
-        let (dispatcher, mover) = dispatcher
-            .as_mut()
-            .zip(self.mover.as_ref())
-            .expect("both live until the drop");
-        work(dispatcher, mover)
+    fn with<T>(&self, work: impl FnOnce(&mut Dispatcher) -> T) -> T {
+        let mut state = self.adapters.0.state();
+        work(state.dispatcher.as_mut().expect("it lives until the drop"))
     }
 
-    /// Puts finished uploads into use and starts new ones. Call it between steps.
-    pub fn tend(&mut self) {
-        let uses = self.counts().uses;
-        let new_uses = uses - std::mem::replace(&mut self.uses_tended, uses);
-        let adapts = !self.handle.is_frozen() && self.has_cache();
-        self.with(|dispatcher, mover| {
-            for (upload, whole) in mover.uploaded.try_iter() {
-                dispatcher.cache.finish(upload, whole);
-                dispatcher.counts.uploads += u64::from(whole);
-            }
-            if adapts {
-                let uploads = dispatcher
-                    .cache
-                    .replace(&dispatcher.heat.scores(), new_uses);
-                uploads
-                    .into_iter()
-                    .for_each(|upload| mover.send(Task::Upload(upload)));
-            }
+    /// Runs a step of one of the model's contexts. Then puts finished uploads into use, and starts
+    /// new ones.
+    pub fn step(
+        &mut self,
+        kind: StepKind,
+        run: impl FnOnce() -> berth_ggml::Result<()>,
+    ) -> Result<()> {
+        self.pins.set_busy(true);
+        let uses_before = self.with(|dispatcher| {
+            dispatcher.step_kind = kind;
+            dispatcher.counts.uses
         });
+        // The engine hears of a fault here only as a failed step.
+        run().map_err(|error| self.adapters.0.state().error.take().unwrap_or(error.into()))?;
+
+        let adapts = !self.pins.is_frozen() && self.has_cache();
+        self.with(
+            |Dispatcher {
+                 cache,
+                 counts,
+                 heat,
+                 ..
+             }| {
+                for (upload, whole) in self.uploaded.try_iter() {
+                    cache.finish(upload, whole);
+                    counts.uploads += u64::from(whole);
+                }
+                if adapts {
+                    for upload in cache.replace(&heat.scores(), counts.uses - uses_before) {
+                        self.pins.send(Message::Upload(upload));
+                    }
+                }
+            },
+        );
         if self.followed_at.elapsed() >= FOLLOW_EVERY {
             self.follow();
         }
+        Ok(())
     }
 
-    /// Lets the pins and the saved heat catch up at once, as when the model falls idle.
-    pub fn follow(&mut self) {
+    /// No step is due. The pins and the saved heat catch up at once, and at full speed.
+    pub fn rest(&mut self) {
+        self.pins.set_busy(false);
+        self.follow();
+    }
+
+    fn follow(&mut self) {
         let uses = self.counts().uses;
-        if std::mem::replace(&mut self.uses_followed, uses) == uses || self.handle.is_frozen() {
+        if std::mem::replace(&mut self.uses_followed, uses) == uses || self.pins.is_frozen() {
             return;
         }
         self.followed_at = Instant::now();
-        self.with(|dispatcher, mover| {
-            let held = |expert| {
-                dispatcher
-                    .cache
-                    .find(expert)
-                    .or(dispatcher.cold[expert])
-                    .is_some()
-            };
-            let on_device = (0..dispatcher.weights.count()).map(held).collect();
-            mover.send(Task::Follow(Snapshot {
+        self.pins.send(Message::Follow(self.with(|dispatcher| {
+            let place = |expert| dispatcher.cache.find(expert).or(dispatcher.cold[expert]);
+            let places = (0..dispatcher.weights.count()).map(place);
+            Snapshot {
                 heat: dispatcher.heat.clone(),
-                on_device,
-            }));
-        });
-    }
-
-    /// Why the last step failed, if it failed here.
-    pub fn take_error(&self) -> Option<Error> {
-        self.link.error.take()
-    }
-
-    pub fn handle(&self) -> Handle {
-        self.handle.clone()
+                on_device: places.map(|place| place.is_some()).collect(),
+            }
+        })));
     }
 
     pub fn held(&self) -> &Held {
@@ -282,29 +284,37 @@ impl<'m> Executor<'m> {
         self.held.hot.iter().any(|&bytes| bytes > 0)
     }
 
-    pub fn counts(&self) -> Counts {
-        self.with(|dispatcher, _| dispatcher.counts)
+    pub fn counts(&self) -> CacheCounts {
+        self.with(|dispatcher| dispatcher.counts)
+    }
+
+    pub fn set_streaming(&self, mode: Streaming) {
+        self.with(|dispatcher| {
+            dispatcher
+                .stream
+                .iter_mut()
+                .for_each(|it| it.costs.mode = mode)
+        });
     }
 
     /// For each layer that the executor owns, since the last call.
     pub fn take_traffic(&self) -> Vec<Traffic> {
-        self.with(|dispatcher, _| dispatcher.traffic.iter_mut().map(std::mem::take).collect())
+        self.with(|dispatcher| dispatcher.traffic.iter_mut().map(std::mem::take).collect())
     }
 
     /// Each region's layer and its tokens' experts, since the last call. The first call starts
     /// the recording, which is for comparing cache policies.
     pub fn take_trace(&self) -> Vec<(usize, Vec<usize>)> {
-        self.with(|dispatcher, _| dispatcher.trace.replace(Vec::new()).unwrap_or_default())
+        self.with(|dispatcher| dispatcher.trace.replace(Vec::new()).unwrap_or_default())
     }
 }
 
-impl Drop for Executor<'_> {
+impl Drop for Executor {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            self.follow();
-        }
-        // The mover still writes to the banks.
-        self.mover = None;
-        self.link.dispatcher.take();
+        self.follow();
+        // The thread still writes to the banks.
+        self.pins.send(Message::Stop);
+        let _ = self.pin_thread.take().map(JoinHandle::join);
+        *self.adapters.0.state() = Default::default();
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use berth_store::versioned::{self, Unreadable};
+use berth_versioned::{self as versioned, Unreadable};
 use serde::{Deserialize, Serialize};
 
 use crate::heat::Heat;

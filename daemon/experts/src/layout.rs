@@ -1,32 +1,20 @@
 //! Where every expert starts out: each device's banks, and what they first hold.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use berth_ggml::{Device, Model};
 
-use crate::adapter::{Adapters, Link};
+use crate::adapter::Adapters;
 use crate::bank::Bank;
 use crate::cache::{Cache, Move, Pool};
 use crate::heat::Heat;
 use crate::slots::{self, Sizes};
 use crate::weights::Weights;
 use crate::{Error, Result};
+use berth_plan::{DevicePlacement, ExpertRun};
 
-/// A device's part in running the experts. Every device that runs dense layers needs one.
-#[derive(Clone, Debug)]
-pub struct Site {
-    pub name: String,
-    pub device: Device,
-    /// Bytes for the cache.
-    pub hot: u64,
-    /// Layers, by the model's numbers, with the experts that stay here for good.
-    pub cold: Vec<(u32, Range<u32>)>,
-    /// Bytes for activations.
-    pub scratch: u64,
-    /// Bytes through which a prefill streams the host's experts.
-    pub stream: u64,
-}
+/// A device, with what the placement gives it.
+pub type Site<'p> = (&'p DevicePlacement, Device);
 
 /// The bytes of experts in each place.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -57,7 +45,12 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(weights: &Weights, sites: &[Site], link: &Link, heat: &Heat) -> Result<Self> {
+    pub(crate) fn new(
+        weights: &Weights,
+        sites: &[Site],
+        adapters: Adapters,
+        heat: &Heat,
+    ) -> Result<Self> {
         let layers_of = |class| {
             (0..weights.layers.len())
                 .filter(|&layer| weights.layers[layer].class == class)
@@ -70,15 +63,19 @@ impl Layout {
             .map(|(index, class)| Sizes::of(class, layers_of(index)))
             .collect();
         let (mut banks, mut pools) = (Vec::new(), Vec::new());
-        for (index, site) in sites.iter().enumerate().filter(|(_, site)| site.hot > 0) {
+        for (index, &(share, device)) in sites
+            .iter()
+            .enumerate()
+            .filter(|(_, site)| site.0.hot_cache > 0)
+        {
             for bank in slots::hot_banks(
                 &sizes,
                 weights.experts,
-                site.hot as usize,
-                site.device.buffer_type().max_size(),
+                share.hot_cache as usize,
+                device.buffer_type().max_size(),
             ) {
                 let at_home =
-                    |layer: &usize| link.home(weights.layers[*layer].number) == Some(site.device);
+                    |layer: &usize| adapters.0.home(weights.layers[*layer].number) == Some(device);
                 let home_layers = bank.layers.iter().copied().filter(at_home).collect();
                 pools.push(Pool {
                     slots: bank.slots,
@@ -93,9 +90,13 @@ impl Layout {
                 });
             }
         }
-        for (index, site) in sites.iter().enumerate() {
+        for (index, (share, device)) in sites.iter().enumerate() {
             let mut by_class: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-            for (number, run) in &site.cold {
+            for ExpertRun {
+                layer: number,
+                experts: run,
+            } in &share.cold
+            {
                 let layer = (weights
                     .index_of(*number)
                     .filter(|_| run.end as usize <= weights.experts))
@@ -109,7 +110,7 @@ impl Layout {
                     .extend(experts);
             }
             for (class, experts) in by_class {
-                let most = sizes[class].most_slots(site.device.buffer_type().max_size());
+                let most = sizes[class].most_slots(device.buffer_type().max_size());
                 banks.extend(experts.chunks(most).map(|run| Blueprint {
                     site: index,
                     class,
@@ -120,10 +121,10 @@ impl Layout {
         }
         for bank in &banks {
             if let Some(operation) =
-                Bank::unsupported(&weights.classes[bank.class], sites[bank.site].device)
+                Bank::unsupported(&weights.classes[bank.class], sites[bank.site].1)
             {
                 return Err(Error::Unsupported {
-                    device: sites[bank.site].name.clone(),
+                    device: sites[bank.site].0.name.clone(),
                     operation,
                 });
             }
@@ -170,12 +171,12 @@ impl Layout {
 }
 
 /// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
-pub fn dry_run(adapters: &Adapters, model: &Model, sites: &[Site]) -> Result<Held> {
+pub fn dry_run(adapters: Adapters, model: &Model, sites: &[Site]) -> Result<Held> {
     let weights = Weights::find(model, adapters.weights_type())?;
     let layout = Layout::new(
         &weights,
         sites,
-        &adapters.0,
+        adapters,
         &Heat::new(weights.layers.len(), weights.experts),
     )?;
     let bytes = |bank: &Blueprint| (bank.slots * weights.classes[bank.class].expert_bytes()) as u64;

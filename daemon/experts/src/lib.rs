@@ -6,16 +6,18 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+mod arena;
 mod bank;
 mod cache;
-mod coverage;
-mod dense;
 mod dispatch;
+mod error;
 mod executor;
 mod heat;
 mod heat_file;
 mod layout;
-mod mover;
+mod names;
+mod pin_thread;
+mod program;
 mod recipe;
 mod region;
 mod replay;
@@ -23,42 +25,16 @@ mod share;
 mod slots;
 mod station;
 mod stream;
-mod tensor;
 mod weights;
 
 pub use adapter::{Adapters, mapped_type};
 pub use cache::{Cache, Move, Pool};
-pub use executor::{Counts, Executor, Options};
+pub use error::{Error, Result};
+pub use executor::{Executor, Options};
 pub use heat::Heat;
 pub use layout::{Held, Site, dry_run};
-pub use mover::Handle;
-pub use recipe::HostKernels;
+pub use names::{DOWN, EMBEDDINGS, expert_layer, expert_pattern, in_layer};
+pub use pin_thread::{PinControl, PinInbox};
 pub use station::Traffic;
 pub use stream::Streaming;
-pub use weights::{expert_layer, expert_pattern};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Engine(#[from] berth_ggml::Error),
-    #[error(transparent)]
-    Pin(#[from] berth_pin::Error),
-    #[error(
-        "device {device:?} cannot run {operation} for this model's experts; take it out of `hot` and `cold`"
-    )]
-    Unsupported { device: String, operation: String },
-    #[error("device {0:?} failed to run its experts")]
-    DeviceFailed(String),
-    #[error("device {0:?} has too little scratch memory for one expert's activations")]
-    NoScratch(String),
-    #[error(
-        "berth cannot divide this model's experts ({0}); choose a policy under which they all fit on devices"
-    )]
-    Unfamiliar(String),
-    #[error(
-        "the router chose expert {id} of {experts} in layer {layer}; the model's file is damaged"
-    )]
-    BadExpert { layer: u32, id: i32, experts: usize },
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+pub use weights::survey_experts;

@@ -1,34 +1,13 @@
 //! Recognises the programs that berth's own host kernels can run. Any other is replayed on ggml's.
 
-use std::ffi::CStr;
 use std::sync::Once;
 
 use berth_ggml::sys;
-use berth_kernels::{Activation, Format, Instructions, Layer, Projection, Value};
+use berth_host::format;
+use berth_kernels::{Activation, Format, Layer, Projection, Value};
 
-use crate::region::{Action, Operand, Program};
-use crate::tensor::Tensor;
-
-/// Whose kernels multiply by the weights that lie on the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum HostKernels {
-    /// berth's, for the types that they cover.
-    #[default]
-    Berth,
-    /// ggml's, which give the plain engine's logits bit for bit.
-    Ggml,
-}
-
-impl HostKernels {
-    /// `None` where ggml's are used throughout.
-    pub(crate) fn instructions(self) -> Option<Instructions> {
-        Instructions::available()
-            .into_iter()
-            .next()
-            .filter(|_| self == Self::Berth)
-    }
-}
+use crate::program::{Action, Operand, Program};
+use berth_ggml::Tensor;
 
 /// The tensors behind one projection.
 #[derive(Clone, Copy, Debug)]
@@ -46,13 +25,6 @@ pub(crate) struct Recipe {
     up: Ingredients,
     activation: Activation,
     down: Ingredients,
-}
-
-pub(crate) fn format(kind: sys::ggml_type) -> Option<Format> {
-    // SAFETY: ggml gives a static C string for each of its types.
-    let name = (kind < sys::GGML_TYPE_COUNT)
-        .then(|| unsafe { CStr::from_ptr(sys::ggml_type_name(kind)) })?;
-    Format::named(name.to_str().ok()?)
 }
 
 struct Reader<'p> {

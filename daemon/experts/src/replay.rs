@@ -2,9 +2,10 @@
 
 use berth_ggml::{Buffer, BufferType, sys};
 
-use crate::region::{Action, Operand, Program};
+use crate::arena::Arena;
+use crate::program::{Action, Operand, Program};
 use crate::share::Grid;
-use crate::tensor::{self, Arena, Tensor};
+use berth_ggml::Tensor;
 
 /// Memory of the engine's graph, by value, so that a kept graph never points into an old one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +14,9 @@ pub(crate) struct Rows {
     address: usize,
     count: usize,
 }
+
+// SAFETY: the buffer is used only by the thread that runs the engine's graph.
+unsafe impl Send for Rows {}
 
 impl Rows {
     pub(crate) fn of(tensor: Tensor) -> Self {
@@ -46,6 +50,11 @@ pub(crate) struct Replay {
     _arena: Arena,
 }
 
+// SAFETY: the graph lies in the arena, and once it is shared only the queue that runs it reads it.
+unsafe impl Send for Replay {}
+// SAFETY: as above.
+unsafe impl Sync for Replay {}
+
 impl Replay {
     pub(crate) fn graph(&self) -> *mut sys::ggml_cgraph {
         self.graph
@@ -53,7 +62,7 @@ impl Replay {
 
     pub(crate) fn nodes(&self) -> Vec<Tensor> {
         // SAFETY: the graph lies in our arena.
-        unsafe { tensor::nodes(self.graph) }
+        unsafe { Tensor::nodes(self.graph) }
     }
 
     /// Lets a GPU record the graph once and replay it.

@@ -1,8 +1,5 @@
 //! One bank's share of a region's work, and the shapes in which a device is given it.
 
-/// A batch over this size leaves a GPU's decode kernels.
-pub(crate) const DECODE_TOKENS: usize = 8;
-
 /// A token's use of one expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pair {

@@ -2,21 +2,23 @@
 
 use std::collections::HashMap;
 use std::ops::AddAssign;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use berth_ggml::{Backend, Buffer, Device, sys};
 
-use crate::region::{Program, Region};
+use crate::program::Program;
+use crate::region::Region;
 use crate::replay::{Builder, Replay, Rows, Wiring};
-use crate::share::{DECODE_TOKENS, Grid, Job};
-use crate::tensor::Tensor;
+use crate::share::{Grid, Job};
 use crate::{Error, Result};
+use berth_ggml::Tensor;
 
 const MOST_KEPT_GRAPHS: usize = 4096;
 /// Up to this many separate copies are quicker than one copy and a kernel to spread it.
 const MOST_ROW_COPIES: usize = 16;
 
-/// What crossed between the host and the devices for a layer's experts, uploads of weights aside.
+/// What crossed between the host and the devices for a layer's experts. The bytes leave
+/// out uploads of weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     pub regions: u64,
@@ -24,6 +26,10 @@ pub struct Traffic {
     pub waits: u64,
     pub bytes_to_host: u64,
     pub bytes_to_devices: u64,
+    /// Experts that a prefill passed through a device.
+    pub streamed: u64,
+    /// The scratch memory that a token takes in one expert.
+    pub scratch_per_use: u64,
 }
 
 impl AddAssign for Traffic {
@@ -41,6 +47,7 @@ pub(crate) struct Work<'r> {
     /// The same for equal programs, so that layers share graphs.
     pub program: usize,
     pub grid: Grid,
+    pub is_prefill: bool,
     /// A copy of the region's input; empty unless some job is carried.
     pub input: &'r [u8],
     /// The carried jobs' results, laid out as the region's output.
@@ -71,17 +78,17 @@ pub(crate) struct Station {
     pub traffic: Traffic,
     scratch: Option<Buffer>,
     /// Graphs of decoding, kept from step to step.
-    kept: HashMap<Key, Rc<Replay>>,
+    kept: HashMap<Key, Arc<Replay>>,
     /// The carried job that is running, with the output row of each of its cells.
-    running: Option<(Rc<Replay>, Vec<Option<usize>>)>,
+    running: Option<(Arc<Replay>, Vec<Option<usize>>)>,
     /// What queued copies still read.
     outbox: Vec<Vec<u8>>,
     inbox: Vec<u8>,
-    queue: Rc<Backend>,
+    queue: Arc<Backend>,
     /// Vulkan may put a copy on a queue of its own, which does not wait for earlier graphs.
     copies_overtake: bool,
     /// Graphs queued since the last wait. Vulkan looks at their tensors until then.
-    queued: Vec<Rc<Replay>>,
+    queued: Vec<Arc<Replay>>,
 }
 
 fn indices(values: impl Iterator<Item = usize>) -> Vec<u8> {
@@ -100,7 +107,7 @@ impl Station {
     pub(crate) fn new(
         name: &str,
         device: Device,
-        queue: Rc<Backend>,
+        queue: Arc<Backend>,
         scratch: u64,
     ) -> Result<Self> {
         Ok(Self {
@@ -115,7 +122,7 @@ impl Station {
             outbox: Vec::new(),
             inbox: Vec::new(),
             queue,
-            copies_overtake: device.backend_name() == "Vulkan",
+            copies_overtake: device.is_vulkan(),
             queued: Vec::new(),
         })
     }
@@ -147,7 +154,7 @@ impl Station {
         // SAFETY: the tensor lies on this device, and `to` is not touched until after the wait.
         unsafe {
             sys::ggml_backend_tensor_get_async(
-                self.queue.raw(),
+                *self.queue.lock(),
                 tensor.raw(),
                 to.as_mut_ptr().cast(),
                 0,
@@ -166,7 +173,7 @@ impl Station {
         // SAFETY: the tensor lies on this device, and the outbox keeps the bytes until the next wait.
         unsafe {
             sys::ggml_backend_tensor_set_async(
-                self.queue.raw(),
+                *self.queue.lock(),
                 tensor.raw(),
                 bytes.as_ptr().cast(),
                 offset,
@@ -180,13 +187,13 @@ impl Station {
     /// Queues a graph whose tensors all lie on this device.
     pub(crate) fn compute(&mut self, graph: *mut sys::ggml_cgraph) -> Result<()> {
         // SAFETY: the graph is the engine's, or is kept until the next wait.
-        match unsafe { sys::ggml_backend_graph_compute_async(self.queue.raw(), graph) } {
+        match unsafe { sys::ggml_backend_graph_compute_async(*self.queue.lock(), graph) } {
             sys::GGML_STATUS_SUCCESS => Ok(()),
             _ => Err(Error::DeviceFailed(self.name.clone())),
         }
     }
 
-    fn enqueue(&mut self, replay: Rc<Replay>) -> Result<()> {
+    fn enqueue(&mut self, replay: Arc<Replay>) -> Result<()> {
         let graph = replay.graph();
         self.queued.push(replay);
         self.compute(graph)
@@ -200,14 +207,10 @@ impl Station {
         let replay = builder
             .and_then(build)
             .ok_or_else(|| Error::NoScratch(self.name.clone()))?;
-        // SAFETY: the device and the tensor are live.
-        let supported = |node: &Tensor| unsafe {
-            sys::ggml_backend_dev_supports_op(self.device.raw(), node.raw())
-        };
         match replay
             .nodes()
             .into_iter()
-            .find(|node| !node.is_view() && !supported(node))
+            .find(|node| !node.is_view() && !self.device.supports(*node))
         {
             Some(node) => Err(Error::Unsupported {
                 device: self.name.clone(),
@@ -225,7 +228,7 @@ impl Station {
         job: &Job,
         wiring: Wiring,
         inputs: Vec<Vec<u8>>,
-    ) -> Result<Rc<Replay>> {
+    ) -> Result<Arc<Replay>> {
         let key = Key {
             bank: bank[0],
             program: work.program,
@@ -236,10 +239,10 @@ impl Station {
             Some(replay) => replay.clone(),
             None => {
                 let program = &work.region.program;
-                let replay = Rc::new(self.build(program.steps.len(), |builder| {
+                let replay = Arc::new(self.build(program.steps.len(), |builder| {
                     builder.job(program, bank, job.grid, wiring)
                 })?);
-                if work.grid.tokens <= DECODE_TOKENS {
+                if !work.is_prefill {
                     if self.kept.len() >= MOST_KEPT_GRAPHS {
                         self.kept.clear();
                     }
@@ -348,7 +351,7 @@ impl Station {
                 gather(work.results, bytes, round.iter().copied()),
             );
             self.send(merge.inputs[1], 0, indices(round.iter().copied()));
-            self.enqueue(Rc::new(merge))?;
+            self.enqueue(Arc::new(merge))?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Prefill through a device: the host's experts pass through two banks there, one being filled
 //! while the other is used. Nothing in the cache is evicted.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_ggml::{Backend, Buffer, Device};
@@ -23,7 +24,7 @@ pub(crate) struct Stream {
     pub station: usize,
     pub costs: Costs,
     /// A queue of its own, so that copies overlap the device's work.
-    pub copier: Backend,
+    pub copier: Arc<Backend>,
     /// For each class, its two banks, if an expert fits. All classes lie over the same memory.
     banks: Vec<Option<[Bank; 2]>>,
     last_class: Option<usize>,
@@ -36,7 +37,6 @@ impl Stream {
         station: usize,
         device: Device,
         bytes: u64,
-        mode: Streaming,
     ) -> Result<Self> {
         let buffer_type = device.buffer_type();
         let buffer = buffer_type.allocate(bytes as usize)?;
@@ -51,8 +51,8 @@ impl Stream {
             .collect();
         Ok(Self {
             station,
-            costs: Costs::new(mode),
-            copier: Backend::new(device, 1)?,
+            costs: Costs::default(),
+            copier: Arc::new(Backend::new(device, 1)?),
             banks,
             last_class: None,
             buffer,
@@ -94,22 +94,14 @@ impl Cost {
 }
 
 /// The host pays for an expert once for each token that uses it, and the stream only once.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Costs {
-    mode: Streaming,
+    pub mode: Streaming,
     host: Cost,
     stream: Cost,
 }
 
 impl Costs {
-    fn new(mode: Streaming) -> Self {
-        Self {
-            mode,
-            host: Cost::default(),
-            stream: Cost::default(),
-        }
-    }
-
     /// Whether to stream an expert that this many tokens use, after `earlier` others of its layer.
     pub(crate) fn favour_stream(&self, tokens: usize, earlier: usize, bank_slots: usize) -> bool {
         if self.mode == Streaming::Always {
@@ -138,7 +130,7 @@ mod tests {
 
     #[test]
     fn both_ways_are_tried_and_then_only_busy_experts_are_streamed() {
-        let mut costs = Costs::new(Streaming::Measured);
+        let mut costs = Costs::default();
         for milliseconds in [900, 100, 100] {
             assert!(!costs.favour_stream(500, 0, 8));
             costs.record_host(Duration::from_millis(milliseconds), 100, 1 << 20);

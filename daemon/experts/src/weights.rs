@@ -3,37 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use berth_ggml::{BufferType, Model, sys};
+use crate::names::{DOWN, EMBEDDINGS, ROLES, expert_layer, in_layer};
+use berth_ggml::{BufferType, Model, StandIn, Weight, sys};
+use berth_plan::Experts;
 
-use crate::tensor::Tensor;
 use crate::{Error, Result};
-
-const MATRICES: [&str; 4] = ["gate", "up", "down", "gate_up"];
-const ROLES: [&str; 3] = ["weight", "bias", "scale"];
-
-/// A regular expression for the routed experts' tensors in these layers.
-pub fn expert_pattern(layers: &[u32]) -> String {
-    let layers: Vec<String> = layers.iter().map(u32::to_string).collect();
-    format!(
-        r"^blk\.({})\.ffn_({})_exps\.({})$",
-        layers.join("|"),
-        MATRICES.join("|"),
-        ROLES.join("|")
-    )
-}
-
-/// The layer of a tensor that holds routed experts; `None` for any other.
-pub fn expert_layer(name: &str) -> Option<u32> {
-    let (layer, rest) = name.strip_prefix("blk.")?.split_once(".ffn_")?;
-    let (matrix, role) = rest.split_once("_exps.")?;
-    (MATRICES.contains(&matrix) && ROLES.contains(&role)).then(|| layer.parse().ok())?
-}
+use berth_ggml::Tensor;
 
 /// The addresses of the other weights on the host, less any tables that the engine reads lazily.
 pub(crate) fn dense_on_host(model: &Model) -> Vec<Range<usize>> {
     let is_dense = |tensor: &Tensor| match tensor.name() {
-        "token_embd.weight" | "output.weight" => true,
-        name => name.starts_with("blk.") && expert_layer(name).is_none(),
+        EMBEDDINGS | "output.weight" => true,
+        name => in_layer(name).is_some() && expert_layer(name).is_none(),
     };
     // SAFETY: the model outlives the handles.
     let tensors = model
@@ -58,6 +39,20 @@ pub(crate) struct Part {
 }
 
 impl Part {
+    fn of(role: &str, tensor: Tensor) -> Self {
+        let axis = 2 - ROLES
+            .iter()
+            .position(|suffix| role.ends_with(suffix))
+            .unwrap_or(0);
+        Self {
+            role: role.to_owned(),
+            kind: tensor.kind(),
+            shape: [0, 1, 2].map(|dimension| tensor.size(dimension)),
+            axis,
+            bytes: tensor.stride(axis),
+        }
+    }
+
     pub(crate) fn shape(&self, slots: usize) -> [usize; 3] {
         let mut shape = self.shape;
         shape[self.axis] = slots;
@@ -91,7 +86,7 @@ pub(crate) struct Layer {
 }
 
 /// Layers are counted among those that the executor owns, and experts over all of those layers.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Weights {
     pub classes: Vec<Class>,
     pub layers: Vec<Layer>,
@@ -99,73 +94,97 @@ pub(crate) struct Weights {
     pub experts: usize,
 }
 
+/// Each layer's routed experts among these weights, as the planner sees them.
+pub fn survey_experts(weights: &[Weight]) -> impl Iterator<Item = (u32, Experts)> {
+    let Weights {
+        classes, layers, ..
+    } = Weights::of(weights);
+    layers.into_iter().map(move |layer| {
+        let parts = &classes[layer.class].parts;
+        let down = parts.iter().find(|part| part.role == DOWN);
+        let [inner_width, width, count] = down.unwrap_or(&parts[0]).shape.map(|size| size as u32);
+        let padded = |part: &Part| StandIn::padded((part.bytes * part.shape[part.axis]) as u64);
+        let (bytes, layout) = (parts.iter().map(padded).sum(), layer.class as u32);
+        (
+            layer.number,
+            Experts {
+                count,
+                bytes,
+                layout,
+                width,
+                inner_width,
+            },
+        )
+    })
+}
+
 impl Weights {
     /// The tensors that an override sent to `home`.
     pub(crate) fn find(model: &Model, home: BufferType) -> Result<Self> {
-        let mut by_layer: BTreeMap<u32, BTreeMap<String, Tensor>> = BTreeMap::new();
-        for weight in model
-            .weights()
-            .into_iter()
-            .filter(|weight| weight.buffer_type() == home)
-        {
-            let name = weight.name();
-            // SAFETY: the executor, which keeps these, borrows the model.
-            let found = expert_layer(&name)
-                .zip(name.splitn(3, '.').nth(2))
-                .zip(unsafe { Tensor::from_raw(weight.raw()) });
-            let ((layer, role), tensor) =
-                found.ok_or_else(|| Error::Unfamiliar(format!("{name} holds no experts")))?;
-            by_layer
-                .entry(layer)
-                .or_default()
-                .insert(role.to_owned(), tensor);
-        }
-        let mut weights = Self::default();
-        for (number, tensors) in by_layer {
-            let parts = tensors
+        let mut ours = model.weights();
+        ours.retain(|weight| weight.buffer_type() == home);
+        let weights = Self::of(&ours);
+        for layer in &weights.layers {
+            for (tensor, part) in layer
+                .tensors
                 .iter()
-                .map(|(role, &tensor)| weights.part(role, tensor))
-                .collect::<Result<_>>()?;
-            let class = Class { parts };
-            let known = weights.classes.iter().position(|other| *other == class);
-            let class = known.unwrap_or_else(|| {
-                weights.classes.push(class);
-                weights.classes.len() - 1
-            });
-            weights.layers.push(Layer {
-                number,
-                class,
-                tensors: tensors.into_values().collect(),
-            });
+                .zip(&weights.classes[layer.class].parts)
+            {
+                let counts = (part.axis..4).map(|dimension| tensor.size(dimension));
+                if part.shape[part.axis] != weights.experts
+                    || counts.product::<usize>() != weights.experts
+                {
+                    let (name, experts) = (tensor.name(), weights.experts);
+                    return Err(Error::Unfamiliar(format!(
+                        "{name} does not hold {experts} experts"
+                    )));
+                }
+            }
         }
         Ok(weights)
     }
 
-    fn part(&mut self, role: &str, tensor: Tensor) -> Result<Part> {
-        let axis = 2 - ROLES
-            .iter()
-            .position(|suffix| role.ends_with(suffix))
-            .unwrap_or(0);
-        if self.experts == 0 {
-            self.experts = tensor.size(axis);
+    /// Takes those that hold routed experts.
+    fn of(weights: &[Weight]) -> Self {
+        let mut by_layer: BTreeMap<u32, BTreeMap<String, Tensor>> = BTreeMap::new();
+        for weight in weights {
+            let name = weight.name();
+            // SAFETY: the executor, which alone keeps these, keeps the model too.
+            let tensor = unsafe { Tensor::from_raw(weight.raw()) };
+            if let Some(((layer, role), tensor)) =
+                expert_layer(&name).and(in_layer(&name)).zip(tensor)
+            {
+                by_layer
+                    .entry(layer)
+                    .or_default()
+                    .insert(role.to_owned(), tensor);
+            }
         }
-        if tensor.size(axis) != self.experts
-            || (axis + 1..4).any(|dimension| tensor.size(dimension) != 1)
-        {
-            return Err(Error::Unfamiliar(format!(
-                "{} does not hold {} experts",
-                tensor.name(),
-                self.experts
-            )));
+        let (mut classes, mut layers) = (Vec::new(), Vec::new());
+        for (number, tensors) in by_layer {
+            let parts = tensors.iter().map(|(role, &tensor)| Part::of(role, tensor));
+            let class = Class {
+                parts: parts.collect(),
+            };
+            let known = classes.iter().position(|other| *other == class);
+            let class = known.unwrap_or_else(|| {
+                classes.push(class);
+                classes.len() - 1
+            });
+            let tensors = tensors.into_values().collect();
+            layers.push(Layer {
+                number,
+                class,
+                tensors,
+            });
         }
-        let shape = [0, 1, 2].map(|dimension| tensor.size(dimension));
-        Ok(Part {
-            role: role.to_owned(),
-            kind: tensor.kind(),
-            shape,
-            axis,
-            bytes: tensor.stride(axis),
-        })
+        let first = classes.first().map(|class| &class.parts[0]);
+        let experts = first.map_or(0, |part| part.shape[part.axis]);
+        Self {
+            classes,
+            layers,
+            experts,
+        }
     }
 
     pub(crate) fn index_of(&self, number: u32) -> Option<usize> {
@@ -199,23 +218,5 @@ impl Weights {
         // SAFETY: the tensors lie in host memory that is never written and outlives the executor.
         self.spans(expert)
             .map(|span| unsafe { std::slice::from_raw_parts(span.start as *const u8, span.len()) })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_routed_experts_are_recognised() {
-        assert_eq!(expert_layer("blk.12.ffn_gate_up_exps.bias"), Some(12));
-        assert_eq!(expert_layer("blk.0.ffn_down_exps.scale"), Some(0));
-        for other in [
-            "blk.1.ffn_norm_exps.weight",
-            "blk.1.ffn_up_shexp.weight",
-            "blk.1.ffn_up_exps.input_scale",
-        ] {
-            assert_eq!(expert_layer(other), None, "{other}");
-        }
     }
 }

@@ -4,10 +4,9 @@
 #include <chat.h>
 #include <llama-grammar.h>
 
-#include <cstdio>
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
-#include <utility>
 
 struct berth_template {
     common_chat_templates_ptr templates;
@@ -40,15 +39,22 @@ common_chat_templates_inputs read_conversation(const berth_template & chat, cons
     return inputs;
 }
 
-// The engine prints a grammar that it cannot read, and with it a client's tools, to the log.
+// The engine prints a grammar that it cannot read, and with it a client's tools, to the log. Its
+// parser for a single rule prints nothing.
+bool is_readable(const llama_vocab * vocab, const std::string & rules) {
+    // A rule takes the space and the comments after it along.
+    const std::string    text = "berth-start ::= \"a\"\n" + rules;
+    llama_grammar_parser parser(vocab);
+    const auto           is_empty = [](const auto & rule) { return rule.empty(); };
+    return guarded(nullptr, nullptr, [&] { for (auto next = text.c_str(); *next;) next = parser.parse_rule(next); }) &&
+           parser.rules.size() == parser.symbol_ids.size() && std::none_of(parser.rules.begin(), parser.rules.end(), is_empty);
+}
+
 llama_grammar * read_grammar(const llama_vocab * vocab, const std::string & rules, bool lazy,
                              const std::vector<std::string> & patterns) {
-    static FILE * const nowhere = fopen("/dev/null", "we");
-    struct Hush {
-        FILE * const usual = std::exchange(stderr, nowhere ? nowhere : stderr);
-        ~Hush() { stderr = usual; }
-    } hush;
-
+    if (!is_readable(vocab, rules)) {
+        return nullptr;
+    }
     std::vector<const char *> pointers;
     for (const auto & pattern : patterns) {
         pointers.push_back(pattern.c_str());

@@ -1,6 +1,7 @@
 // C entry points to the parts of llama.cpp that are C++ or that throw.
 #pragma once
 
+#include <ggml-backend-impl.h>
 #include <llama.h>
 
 #ifdef __cplusplus
@@ -29,6 +30,15 @@ enum llama_pooling_type berth_pooling(const struct llama_model * model);
 // Writes what llama_tokenize returns to `count`. False if it threw.
 bool berth_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length, llama_token * tokens,
                     int32_t room, bool add_control, bool parse_control, int32_t * count);
+
+// These call a back end's function by its pointer, which Rust could not do under a guard. One that
+// the back end lacks does nothing.
+void berth_set_threads(ggml_backend_t backend, int threads);
+bool berth_copy_async(ggml_backend_t from, ggml_backend_t to, const struct ggml_tensor * source, struct ggml_tensor * target);
+void berth_optimize(ggml_backend_t backend, struct ggml_cgraph * graph, struct ggml_backend_graph_optimize_params * hooks);
+void berth_keep_until(struct ggml_backend_graph_optimize_params * hooks, struct ggml_tensor * tensor, struct ggml_tensor * until);
+ggml_backend_reg_t berth_rpc_connect(ggml_backend_reg_t rpc, const char * endpoint);
+void berth_rpc_serve(ggml_backend_reg_t rpc, const char * endpoint, size_t threads, ggml_backend_dev_t device);
 
 // The calls below take and give JSON, whose fields are those of the Rust types beside their callers.
 // One that fails returns null or false, and gives the cause to the sink.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use crate::runtime::failure;
 use crate::{BufferType, Embedder, Model, Result, Token, sys};
@@ -30,6 +31,9 @@ pub struct ContextOptions {
     pub sequences: u32,
     /// The most tokens in one step.
     pub batch: u32,
+    /// The most of those that want an output. Room for all their logits would be most of the
+    /// compute buffer.
+    pub outputs: u32,
     pub cache: CacheType,
     pub threads: u32,
 }
@@ -54,8 +58,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Returns the token's index, by which its logits are asked for. At most one token of each
-    /// sequence may want logits, unless the model takes whole inputs.
+    /// Returns the token's index, by which its logits are asked for.
     pub fn push(
         &mut self,
         token: Token,
@@ -80,13 +83,13 @@ impl Batch {
 }
 
 #[derive(Debug)]
-pub struct Context<'m> {
+pub struct Context {
     raw: NonNull<sys::llama_context>,
-    model: &'m Model,
+    model: Arc<Model>,
 }
 
-impl<'m> Context<'m> {
-    pub fn new(model: &'m Model, options: &ContextOptions) -> Result<Self> {
+impl Context {
+    pub fn new(model: &Arc<Model>, options: &ContextOptions) -> Result<Self> {
         let (cache, whole_inputs) = (options.cache.raw(), model.takes_whole_inputs());
         // SAFETY: the model is live.
         let pooling_type = match unsafe { sys::berth_pooling(model.raw()) } {
@@ -101,12 +104,7 @@ impl<'m> Context<'m> {
             n_batch: options.batch,
             n_ubatch: options.batch,
             n_seq_max: options.sequences,
-            // Room for a whole batch's logits would be most of the compute buffer.
-            n_outputs_max: if whole_inputs {
-                options.batch
-            } else {
-                options.sequences
-            },
+            n_outputs_max: options.outputs,
             embeddings: whole_inputs,
             pooling_type,
             n_threads: options.threads as i32,
@@ -120,10 +118,13 @@ impl<'m> Context<'m> {
             // SAFETY: no arguments.
             ..unsafe { sys::llama_context_default_params() }
         };
-        // SAFETY: the model outlives the context, which borrows it.
+        // SAFETY: the context keeps the model alive.
         let raw = unsafe { sys::llama_init_from_model(model.raw(), parameters) };
         let raw = NonNull::new(raw).ok_or_else(|| failure("cannot make the model's context"))?;
-        Ok(Self { raw, model })
+        Ok(Self {
+            raw,
+            model: model.clone(),
+        })
     }
 
     pub fn raw(&self) -> *mut sys::llama_context {
@@ -152,12 +153,6 @@ impl<'m> Context<'m> {
         // SAFETY: the context is live, and the vector outlives the call.
         unsafe { sys::berth_each_memory_use(self.raw(), Some(push), (&raw mut uses).cast()) };
         uses
-    }
-
-    /// The most tokens that one step takes.
-    pub fn batch_limit(&self) -> usize {
-        // SAFETY: the context is live.
-        unsafe { sys::llama_n_batch(self.raw()) as usize }
     }
 
     /// Runs one step and waits until every device has finished it.
@@ -231,27 +226,27 @@ impl<'m> Context<'m> {
         }
     }
 
-    /// Forgets a sequence's tokens after the first `keep`. Returns how many it could keep: none
-    /// if the model cannot go back that far, as with recurrent state or a window that has moved on.
-    pub fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
-        let (sequence, window) = (sequence as i32, self.model.window() as usize);
-        // SAFETY: the context is live, and these calls accept the null memory of a model without state.
+    /// The position of the earliest token to which a sequence's state can go back: the start of a
+    /// sliding window's cache, or the last token of a recurrent state. `None` for an empty one.
+    pub fn oldest_position(&self, sequence: u32) -> Option<usize> {
+        // SAFETY: the context is live, and the call accepts the null memory of a model without state.
+        let oldest = unsafe {
+            sys::llama_memory_seq_pos_min(sys::llama_get_memory(self.raw()), sequence as i32)
+        };
+        oldest.try_into().ok()
+    }
+
+    /// Forgets a sequence's tokens from this position on. False if it cannot, which it always can from 0.
+    pub fn remove_from(&mut self, sequence: u32, position: usize) -> bool {
+        let from = if position == 0 { -1 } else { position as i32 };
+        // SAFETY: as above.
         unsafe {
-            let memory = sys::llama_get_memory(self.raw());
-            let oldest = sys::llama_memory_seq_pos_min(memory, sequence);
-            let in_window =
-                window == 0 || (0..=keep.saturating_sub(window) as i32).contains(&oldest);
-            if keep > 0 && in_window && sys::llama_memory_seq_rm(memory, sequence, keep as i32, -1)
-            {
-                return keep;
-            }
-            sys::llama_memory_seq_rm(memory, sequence, -1, -1);
+            sys::llama_memory_seq_rm(sys::llama_get_memory(self.raw()), sequence as i32, from, -1)
         }
-        0
     }
 }
 
-impl Drop for Context<'_> {
+impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: we own the context.
         unsafe { sys::llama_free(self.raw()) }

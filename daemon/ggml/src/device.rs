@@ -1,11 +1,12 @@
 //! The engine's devices: local ones, remote ones, and lending one out.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::convert::Infallible;
+use std::ffi::CString;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
 use crate::runtime::failure;
-use crate::{BufferType, Error, Result, init, owned, sys};
+use crate::{BufferType, Error, Result, Tensor, init, owned, sys};
 
 /// A handle to a device, which lives as long as the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,51 +60,37 @@ impl Device {
 
     /// Connects to a lent device at `host:port`. Blocks while it serves another client.
     pub fn remote(endpoint: &str) -> Result<Self> {
-        let add = rpc_function(c"ggml_backend_rpc_add_server")?;
+        let plugin = rpc_plugin()?;
         let unreachable = || {
             failure(format_args!(
                 "no device answers at {endpoint}; start `berthd lend` there"
             ))
         };
         let address = CString::new(endpoint).map_err(|_| unreachable())?;
-        // SAFETY: the signature is that of ggml-rpc.h, and a server's devices are never freed.
+        // SAFETY: the plug-in is live, and a server's devices are never freed.
         unsafe {
-            let add: unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t =
-                std::mem::transmute(add);
-            let server = NonNull::new(add(address.as_ptr())).ok_or_else(unreachable)?;
+            let server = NonNull::new(sys::berth_rpc_connect(plugin, address.as_ptr()))
+                .ok_or_else(unreachable)?;
             Self::from_raw(sys::ggml_backend_reg_dev_get(server.as_ptr(), 0))
                 .ok_or_else(unreachable)
         }
     }
 
     /// Serves this device to one client at a time. Returns only if it cannot.
-    pub fn lend(self, listen: SocketAddr, threads: u32) -> Error {
-        type Serve = unsafe extern "C" fn(
-            *const c_char,
-            *const c_char,
-            usize,
-            usize,
-            *mut sys::ggml_backend_dev_t,
-        );
-        let serve = match rpc_function(c"ggml_backend_rpc_start_server") {
-            Ok(serve) => serve,
-            Err(error) => return error,
-        };
+    pub fn lend(self, listen: SocketAddr, threads: u32) -> Result<Infallible> {
         let address = CString::new(listen.to_string()).expect("an address holds no NUL");
-        // SAFETY: the signature is that of ggml-rpc.h, and the arguments outlive the call.
+        // SAFETY: the plug-in and the device are live, and the address outlives the call.
         unsafe {
-            let serve: Serve = std::mem::transmute(serve);
-            serve(
+            sys::berth_rpc_serve(
+                rpc_plugin()?,
                 address.as_ptr(),
-                std::ptr::null(),
                 threads as usize,
-                1,
-                &mut self.raw(),
-            );
-        }
-        failure(format_args!(
+                self.raw(),
+            )
+        };
+        Err(failure(format_args!(
             "cannot listen on {listen}; is the port taken?"
-        ))
+        )))
     }
 
     /// The engine's name, such as `CUDA0`.
@@ -117,14 +104,13 @@ impl Device {
         unsafe { owned(sys::ggml_backend_dev_description(self.raw())) }
     }
 
-    /// The back end's name: `CPU`, `CUDA`, `ROCm`, `Vulkan` or `RPC`.
-    pub fn backend_name(self) -> String {
-        // SAFETY: a live device has a registry, which returns a C string.
-        unsafe {
-            owned(sys::ggml_backend_reg_name(
-                sys::ggml_backend_dev_backend_reg(self.raw()),
-            ))
-        }
+    /// CUDA's own index of a card that the CUDA back end drives.
+    pub fn cuda_ordinal(self) -> Option<u32> {
+        self.name().strip_prefix("CUDA")?.parse().ok()
+    }
+
+    pub fn is_vulkan(self) -> bool {
+        self.name().starts_with("Vulkan")
     }
 
     pub fn kind(self) -> DeviceKind {
@@ -156,6 +142,11 @@ impl Device {
         Some(address).filter(|address| !address.is_empty())
     }
 
+    pub fn supports(self, operation: Tensor) -> bool {
+        // SAFETY: both are live.
+        unsafe { sys::ggml_backend_dev_supports_op(self.raw(), operation.raw()) }
+    }
+
     pub fn buffer_type(self) -> BufferType {
         // SAFETY: every device has a buffer type, which lives as long as it does.
         unsafe { BufferType::from_raw(sys::ggml_backend_dev_buffer_type(self.raw())) }
@@ -171,18 +162,11 @@ impl Device {
     }
 }
 
-fn rpc_function(name: &CStr) -> Result<NonNull<c_void>> {
+fn rpc_plugin() -> Result<sys::ggml_backend_reg_t> {
     init();
-    // SAFETY: both calls take C strings, and the second a registry that was found.
-    let function = unsafe {
-        NonNull::new(sys::ggml_backend_reg_by_name(c"RPC".as_ptr())).and_then(|rpc| {
-            NonNull::new(sys::ggml_backend_reg_get_proc_address(
-                rpc.as_ptr(),
-                name.as_ptr(),
-            ))
-        })
-    };
-    function.ok_or_else(|| {
+    // SAFETY: a read of the registry, with a C string.
+    let plugin = unsafe { sys::ggml_backend_reg_by_name(c"RPC".as_ptr()) };
+    (!plugin.is_null()).then_some(plugin).ok_or_else(|| {
         Error("this berthd was built without remote devices; build it with GGML_RPC=ON".into())
     })
 }

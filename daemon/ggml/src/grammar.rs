@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use crate::runtime::failure;
-use crate::sink::{to_json, with_sink};
+use crate::text::{to_json, with_sink};
 use crate::{Format, Result, Token, Vocab, sys};
 
 #[derive(Debug)]

@@ -8,8 +8,11 @@
 extern crate llama_cpp_sys_2;
 
 mod backend;
+mod buffer;
 mod context;
+mod custom;
 mod device;
+mod error;
 mod grammar;
 mod model;
 mod parser;
@@ -17,16 +20,22 @@ mod progress;
 mod quantize;
 mod runtime;
 mod sampler;
-mod sink;
 mod standin;
+pub mod sys;
 mod template;
+mod tensor;
+mod text;
 mod vocab;
+mod weight;
 
-pub use backend::{Backend, Buffer, BufferType};
+pub use backend::Backend;
+pub use buffer::{Buffer, BufferType};
 pub use context::{Batch, CacheType, Context, ContextOptions, MemoryUse};
+pub use custom::CustomDevice;
 pub use device::{Device, DeviceKind};
+pub use error::{Error, Result};
 pub use grammar::Grammar;
-pub use model::{BlankVocabulary, Embedder, LoadMode, Model, ModelOptions, Weight};
+pub use model::{BlankVocabulary, Embedder, LoadMode, Model, ModelOptions};
 pub use parser::{Parsed, ParsedCall, Parser};
 pub use progress::{note_progress, progress};
 pub use quantize::{Quant, quantize};
@@ -34,49 +43,7 @@ pub use runtime::init;
 pub use sampler::{Sampler, SamplerOptions};
 pub use standin::{StandIn, StateTensor};
 pub use template::{Calls, Conversation, Format, Rendered, Template, Trigger};
+pub use tensor::Tensor;
+use text::{c_path, owned};
 pub use vocab::{ControlToken, Token, Vocab};
-
-/// The raw bindings, internal back-end headers included.
-#[allow(
-    clippy::all,
-    clippy::undocumented_unsafe_blocks,
-    improper_ctypes,
-    non_camel_case_types,
-    non_snake_case,
-    non_upper_case_globals,
-    unnecessary_transmutes,
-    unsafe_op_in_unsafe_fn
-)]
-pub mod sys {
-    include!(concat!(env!("OUT_DIR"), "/sys.rs"));
-}
-
-use std::ffi::{CStr, CString, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-
-/// What the engine could not do, with the cause that it logged.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-fn c_path(path: &Path) -> Result<CString> {
-    CString::new(path.as_os_str().as_bytes())
-        .map_err(|_| Error(format!("{path:?} holds a NUL byte")))
-}
-
-/// Copies a C string; null becomes the empty string.
-///
-/// # Safety
-/// `text` is null or NUL-terminated.
-unsafe fn owned(text: *const c_char) -> String {
-    if text.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }
-        .to_string_lossy()
-        .into_owned()
-}
+pub use weight::Weight;

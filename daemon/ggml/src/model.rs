@@ -4,9 +4,10 @@ use std::ffi::{CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::path::Path;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 
 use crate::runtime::failure;
-use crate::{BufferType, Device, Error, Result, Vocab, c_path, init, owned, sys};
+use crate::{BufferType, Device, Error, Result, Vocab, Weight, c_path, init, owned, sys};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LoadMode {
@@ -76,7 +77,8 @@ pub enum Embedder {
 #[derive(Debug)]
 pub struct Model(NonNull<sys::llama_model>);
 
-// SAFETY: a loaded model is immutable; llama.cpp shares one between threads and contexts.
+// SAFETY: a loaded model is immutable, llama.cpp shares one between threads and contexts, and every
+// device of berth's own is `Sync`.
 unsafe impl Send for Model {}
 // SAFETY: as above.
 unsafe impl Sync for Model {}
@@ -87,7 +89,7 @@ impl Model {
         path: &Path,
         options: &ModelOptions,
         mut progress: &mut dyn FnMut(f32),
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         unsafe extern "C" fn report(share: f32, user: *mut c_void) -> bool {
             // SAFETY: `user` is the address of `progress` below, which outlives the load.
             unsafe { (*user.cast::<&mut dyn FnMut(f32)>())(share) };
@@ -162,7 +164,7 @@ impl Model {
             ..unsafe { sys::llama_model_default_params() }
         };
         // SAFETY: every pointer in `parameters` outlives the call, and the lists end as it expects.
-        unsafe { Self::from_file(path, parameters) }
+        unsafe { Self::from_file(path, parameters) }.map(Arc::new)
     }
 
     /// Builds the file's tokenizer alone, and fails where a load would fail on it.
@@ -196,7 +198,8 @@ impl Model {
     }
 
     pub fn vocab(&self) -> Vocab<'_> {
-        Vocab::of(self)
+        // SAFETY: the model owns its vocabulary.
+        unsafe { Vocab::of(self.raw()) }
     }
 
     pub fn layers(&self) -> u32 {
@@ -290,40 +293,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
-        // SAFETY: we own the model, and contexts borrow it.
+        // SAFETY: we own the model, and each context keeps it alive.
         unsafe { sys::llama_model_free(self.raw()) }
-    }
-}
-
-/// One of a model's tensors.
-#[derive(Clone, Copy, Debug)]
-pub struct Weight<'m> {
-    raw: *mut sys::ggml_tensor,
-    model: PhantomData<&'m Model>,
-}
-
-impl Weight<'_> {
-    pub fn raw(self) -> *mut sys::ggml_tensor {
-        self.raw
-    }
-
-    pub fn name(self) -> String {
-        // SAFETY: the model owns the tensor, whose name is a C string.
-        unsafe { owned(sys::ggml_get_name(self.raw)) }
-    }
-
-    pub fn bytes(self) -> u64 {
-        // SAFETY: the model owns the tensor.
-        unsafe { sys::ggml_nbytes(self.raw) as u64 }
-    }
-
-    pub fn shape(self) -> [i64; 4] {
-        // SAFETY: the model owns the tensor.
-        unsafe { (*self.raw).ne }
-    }
-
-    pub fn buffer_type(self) -> BufferType {
-        // SAFETY: after loading, even in a dry run, every weight has a buffer.
-        unsafe { BufferType::from_raw(sys::ggml_backend_buffer_get_type((*self.raw).buffer)) }
     }
 }

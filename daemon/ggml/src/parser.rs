@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use serde::Deserialize;
 
-use crate::sink::{from_json, to_json, with_sink};
+use crate::text::{from_json, to_json, with_sink};
 use crate::{Error, Format, Result, sys};
 
 #[derive(Debug)]

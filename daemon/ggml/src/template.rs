@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::sink::{from_json, to_json, with_sink};
+use crate::text::{from_json, to_json, with_sink};
 use crate::{Error, Model, Result, sys};
 
 #[derive(Debug)]

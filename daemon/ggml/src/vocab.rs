@@ -2,14 +2,14 @@
 
 use std::marker::PhantomData;
 
-use crate::{Error, Model, Result, sys};
+use crate::{Error, Result, sys};
 
 pub type Token = i32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Vocab<'m> {
     raw: *const sys::llama_vocab,
-    model: PhantomData<&'m Model>,
+    model: PhantomData<&'m ()>,
 }
 
 // SAFETY: a vocabulary is immutable, and llama.h documents tokenising as thread-safe.
@@ -26,10 +26,12 @@ pub struct ControlToken {
 }
 
 impl<'m> Vocab<'m> {
-    pub(crate) fn of(model: &'m Model) -> Self {
+    /// # Safety
+    /// The model lives for `'m`.
+    pub(crate) unsafe fn of(model: *const sys::llama_model) -> Self {
         Self {
-            // SAFETY: the model is live, and owns its vocabulary.
-            raw: unsafe { sys::llama_model_get_vocab(model.raw()) },
+            // SAFETY: the caller's promise.
+            raw: unsafe { sys::llama_model_get_vocab(model) },
             model: PhantomData,
         }
     }

@@ -3,27 +3,16 @@
 #![allow(unsafe_code)]
 
 mod cuda;
+mod error;
 mod granules;
 mod pages;
 mod pins;
 mod staging;
+mod upload;
 
 pub use cuda::{CudaDevice, Registrar, cuda_devices};
+pub use error::Error;
 pub use pages::page_size;
-pub use pins::{Backing, Lease, PinSetup, Pinned, Pins, Sink};
+pub use pins::{Backing, Lease, PinSetup, Pinned, Pins};
 pub use staging::PIECE;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "the model needs {floor} bytes of pinned memory for the engine's buffers and the smallest \
-         staging, and may have {lease}. Raise `pin_cap` under [host], or the policy's `pin`"
-    )]
-    LeaseTooSmall { floor: u64, lease: u64 },
-    #[error("cannot allocate staging: {0}")]
-    Staging(std::io::Error),
-    #[error("cannot read experts from the model's file; was it cut or removed? ({0})")]
-    Unreadable(nix::Error),
-    #[error("CUDA: {0}")]
-    Cuda(String),
-}
+pub use upload::Sink;

@@ -8,12 +8,9 @@ use crate::planned::HostFacts;
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
-    Device, DeviceKind, DevicePlacement, ExpertRun, HOST, MIN_STAGING, Margins, PinDemand,
-    Placement, Planned, Request,
+    Device, DeviceKind, DevicePlacement, ExpertRun, FULL_STAGING, HOST, MIN_STAGING, Margins,
+    PinDemand, Placement, Planned, Request,
 };
-
-/// Staging past this makes uploads no faster.
-const FULL_STAGING: u64 = 8 << 20;
 
 /// What every step of one attempt works from.
 pub struct Task<'a> {

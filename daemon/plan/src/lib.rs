@@ -4,10 +4,8 @@
 //!
 //! 1. Get its [`Survey`] from a child. It depends on the files and the [`Wishes`] alone.
 //! 2. Call [`plan`] with empty [`Margins`].
-//! 3. Dry-run the [`Placement`] on the real devices, and give the [`Usage`] to
-//!    [`Planned::measured`].
-//! 4. If the result passes a budget, [`Margins::widen`] says so: go back to 2, for at most
-//!    [`MAX_CHECKS`] rounds.
+//! 3. Dry-run the [`Placement`] on the real devices, and give the [`Usage`] to [`Margins::check`].
+//! 4. If that says to plan again, go back to 2 with the same margins.
 //! 5. Book [`Planned::booking`] and load. The worker's own [`Usage`] goes through
 //!    [`Planned::measured`] too, and replaces the booking.
 
@@ -32,9 +30,9 @@ mod spread;
 mod survey;
 
 pub use found::{DeviceId, FoundDevice, InvalidDeviceId, join_devices};
-pub use machine::{DRIVER_RESERVE, Device, DeviceKind, HOST, Host, Machine};
+pub use machine::{DRIVER_RESERVE, Device, DeviceKind, HOST, Host, Machine, device_budget};
 pub use placement::*;
-pub use planned::{Booking, MAX_CHECKS, Margins, Planned};
+pub use planned::{Booking, Margins, Planned};
 pub use planner::{Request, plan};
 pub use policy::{BATCH, CONTEXT_STEP, ContextWish, Policy, Strategy, Wishes};
 pub use refusal::{Refusal, Shortfall};

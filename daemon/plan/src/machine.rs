@@ -46,3 +46,13 @@ pub enum DeviceKind {
     Integrated,
     Remote,
 }
+
+/// What all models together may use of a device, of which other programs have `taken` some.
+pub fn device_budget(memory: u64, taken: u64, configured: Option<u64>) -> u64 {
+    // An operator may leave the driver less than its reserve, but other programs never take that.
+    let left_over = configured.and_then(|budget| memory.checked_sub(budget));
+    let reserve = left_over.map_or(DRIVER_RESERVE, |left| left.min(DRIVER_RESERVE));
+    memory
+        .saturating_sub(taken + reserve)
+        .min(configured.unwrap_or(u64::MAX))
+}

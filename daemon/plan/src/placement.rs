@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// The smallest staging area: two upload pieces, one filling while the other is copied.
 pub const MIN_STAGING: u64 = 2 << 20;
+/// Staging past this makes uploads no faster.
+pub const FULL_STAGING: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum KvType {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use berth_api::{Place, Plan};
+use berth_api::{Place, Plan, size_text};
 
 use crate::{DeviceAddress, PlaceUsage, Placement, Usage, notes};
 
 /// How many dry runs a load may take before it gives up on a plan that keeps passing a budget.
-pub const MAX_CHECKS: usize = 4;
+const MAX_CHECKS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Planned {
@@ -142,15 +142,36 @@ pub struct Margins {
     bytes: BTreeMap<String, u64>,
     /// Spreading tensors turned out to cost more than it saves.
     pub(crate) whole_layers_only: bool,
+    dry_runs: usize,
 }
 
 impl Margins {
-    /// Learns how far `planned` fell short of `measured`, if that passes a budget. Returns whether
-    /// it does, and so whether to plan again.
-    pub fn widen(&mut self, planned: &Planned, measured: &Planned) -> bool {
-        if measured.over_budget().is_none() {
-            return false;
+    /// Takes a dry run of `planned`. Gives the plan as measured if it fits, `None` if it is to be
+    /// made again with these margins, and an error once several plans have not fitted.
+    pub fn check(
+        &mut self,
+        model: &str,
+        planned: &Planned,
+        usage: &Usage,
+    ) -> Result<Option<Planned>, String> {
+        let measured = planned.measured(usage);
+        let Some(place) = measured.over_budget() else {
+            return Ok(Some(measured));
+        };
+        self.dry_runs += 1;
+        if self.dry_runs == MAX_CHECKS {
+            return Err(format!(
+                "{model} does not fit: a dry run took {} of {}, which has {}. Lower its `context`.",
+                size_text(place.total),
+                place.name,
+                size_text(place.budget),
+            ));
         }
+        self.widen(planned, &measured);
+        Ok(None)
+    }
+
+    fn widen(&mut self, planned: &Planned, measured: &Planned) {
         // The engine gives up a fused operation, such as flash attention, whose weights lie on
         // another device. A margin for that would outlast its cause.
         let mut places = planned.places().zip(measured.places());
@@ -161,7 +182,7 @@ impl Margins {
             .any(|d| !d.tensors.is_empty());
         if spread && places.any(|(before, after)| after.compute > 2 * before.compute) {
             self.whole_layers_only = true;
-            return true;
+            return;
         }
         for (before, after) in planned.places().zip(measured.places()) {
             // Counted apart, since what a cache leaves unused changes from plan to plan.
@@ -171,7 +192,6 @@ impl Margins {
             let margin = self.bytes.entry(before.name.clone()).or_default();
             *margin = surplus.max(*margin);
         }
-        true
     }
 
     pub(crate) fn of(&self, place: &str) -> u64 {

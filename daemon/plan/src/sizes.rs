@@ -36,8 +36,8 @@ impl<'a> Sizes<'a> {
         let each = || layouts.values().map(Experts::each);
         let used = u64::from(survey.experts_used);
         let scratch = layouts.values().map(|experts| {
-            let floats = 2 * u64::from(experts.width) + 4 * u64::from(experts.inner_width);
-            (used * u64::from(shape.batch) * floats * 4 + (64 << 10)).min(MAX_SCRATCH)
+            (used * u64::from(shape.batch) * experts.scratch_per_use() + (64 << 10))
+                .min(MAX_SCRATCH)
         });
         Some(Self {
             survey,

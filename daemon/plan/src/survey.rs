@@ -122,6 +122,11 @@ impl Layer {
 }
 
 impl Experts {
+    /// The most that the executor needs for the activations of one token in one expert.
+    pub fn scratch_per_use(&self) -> u64 {
+        4 * (2 * u64::from(self.width) + 4 * u64::from(self.inner_width))
+    }
+
     /// The bytes of one expert.
     pub fn each(&self) -> u64 {
         self.bytes.div_ceil(self.count.into())

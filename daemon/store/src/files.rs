@@ -271,13 +271,6 @@ fn shard_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, Cause> 
 pub struct Stamp(Vec<(PathBuf, FileState)>);
 
 impl Stamp {
-    /// False once a shard is written to, replaced or gone. Costs one `stat` for each.
-    pub fn is_current(&self) -> bool {
-        self.0
-            .iter()
-            .all(|(path, state)| fs::metadata(path).is_ok_and(|now| FileState::of(&now) == *state))
-    }
-
     /// A shard that is still the same file, and has been written to.
     pub fn written_shard(&self) -> Option<&Path> {
         let written = self.0.iter().find(|(path, state)| {

@@ -7,7 +7,6 @@ pub mod gguf;
 mod import;
 mod pull;
 mod store;
-pub mod versioned;
 
 pub use files::{FileError, ModelFiles, Stamp};
 pub use pull::{PullError, Quantizer, pull};

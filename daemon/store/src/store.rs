@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use berth_api::StoredModel;
 use serde::{Deserialize, Serialize};
 
-use crate::versioned::{self, Unreadable};
 use crate::{FileError, ModelFiles};
+use berth_versioned::{self as versioned, Unreadable};
 
 const VERSION: u32 = 1;
 const MANIFEST: &str = "manifest.json";

@@ -225,7 +225,10 @@ fn a_right_measurement_changes_nothing() {
         usage.host.cold -= case.survey.lazy;
         let measured = planned.measured(&usage);
         assert_eq!(measured, planned);
-        assert!(!Margins::default().widen(&planned, &measured));
+        assert_eq!(
+            Margins::default().check("m", &planned, &usage),
+            Ok(Some(measured))
+        );
     }
 }
 
@@ -235,15 +238,33 @@ fn a_dry_run_that_passes_a_budget_leads_to_a_plan_with_room_for_it() {
     let dry_run = |planned: &Planned| {
         let mut usage = usage(planned);
         usage.devices[0].compute += 100 * MIB;
-        planned.measured(&usage)
+        usage
     };
     let mut margins = Margins::default();
     let first = case.plan().unwrap();
-    assert!(margins.widen(&first, &dry_run(&first)));
+    assert_eq!(margins.check("m", &first, &dry_run(&first)), Ok(None));
     let second = case.plan_with(&margins).unwrap();
-    assert!(!margins.widen(&second, &dry_run(&second)));
-    assert_eq!(
-        dry_run(&second).booking().devices["a"],
-        first.plan.devices[0].total
+    let measured = margins
+        .check("m", &second, &dry_run(&second))
+        .unwrap()
+        .unwrap();
+    assert_eq!(measured.booking().devices["a"], first.plan.devices[0].total);
+}
+
+#[test]
+fn dry_runs_that_keep_passing_a_budget_end_in_an_error() {
+    let (case, mut margins) = (Case::new(alike(10, 10, 160), &[1000]), Margins::default());
+    let outcomes = (1..=4).map(|round| {
+        let planned = case.plan_with(&margins).unwrap();
+        let mut usage = usage(&planned);
+        usage.devices[0].compute += round * 100 * MIB;
+        margins.check("m", &planned, &usage)
+    });
+    let [Ok(None), Ok(None), Ok(None), Err(error)] = &outcomes.collect::<Vec<_>>()[..] else {
+        panic!("it should give up at the fourth");
+    };
+    assert!(
+        error.starts_with("m does not fit: a dry run took"),
+        "{error}"
     );
 }

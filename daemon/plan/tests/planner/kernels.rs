@@ -219,7 +219,7 @@ fn a_dry_run_that_passes_the_budget_ends_repacking_and_never_pages_a_copy_out() 
     let host = case.plan().unwrap().plan.host;
     case.machine.host.budget = host.total;
     let planned = case.plan().unwrap();
-    let measured = planned.measured(&Usage {
+    let usage = Usage {
         devices: Vec::new(),
         host: PlaceUsage {
             weights: host.weights,
@@ -228,9 +228,9 @@ fn a_dry_run_that_passes_the_budget_ends_repacking_and_never_pages_a_copy_out() 
             cold: host.cold,
             hot_cache: 0,
         },
-    });
-    assert_eq!(measured.plan.host.mapped, 0);
+    };
+    assert_eq!(planned.measured(&usage).plan.host.mapped, 0);
     let mut margins = Margins::default();
-    assert!(margins.widen(&planned, &measured));
+    assert_eq!(margins.check("m", &planned, &usage), Ok(None));
     assert_eq!(case.plan_with(&margins).unwrap().placement.repacking, None);
 }

@@ -1,0 +1,148 @@
+//! The config in force: checked, and with every default filled in.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_plan::{ContextWish, DeviceId, Policy};
+use berth_protocol::{ModelSpec, Tuning};
+use serde::Deserialize;
+
+use crate::clients::{Listen, RequestDefaults};
+use crate::values::Amount;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub run_dir: PathBuf,
+    pub state_dir: PathBuf,
+    pub listen: Option<Listen>,
+    pub pin_cap: Amount,
+    pub hardware: Hardware,
+    pub limits: Limits,
+    pub models: BTreeMap<String, ModelConfig>,
+    /// Each with the name of its model.
+    pub aliases: BTreeMap<String, String>,
+}
+
+/// What the operator says about the machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hardware {
+    pub host_budget: Amount,
+    /// Includes those that a policy names by their id.
+    pub devices: BTreeMap<String, DeviceConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceConfig {
+    pub id: DeviceId,
+    pub budget: Option<Amount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most requests for one model, waiting and running together.
+    pub queue: usize,
+    /// How long a request waits for a busy model to make room, or for a missing device.
+    pub wait: Duration,
+    /// How long running requests may go on once the daemon is told to stop.
+    pub stop: Duration,
+    /// How long a child may get nowhere before it is killed.
+    pub hang: Duration,
+    /// How long a client may take to send a request's head, and again its body.
+    pub slow_request: Duration,
+    /// How long a client may leave its answer unread.
+    pub slow_reader: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelConfig {
+    pub setup: Setup,
+    pub pinning: Pinning,
+    pub load: LoadMode,
+    pub idle_unload: Option<Duration>,
+    pub defaults: Arc<RequestDefaults>,
+}
+
+/// The settings that a worker cannot change once it runs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setup {
+    pub spec: ModelSpec,
+    pub policy_name: Option<String>,
+    /// Without its `pin`, which is in [`Pinning`].
+    pub policy: Policy,
+    pub hardware: Hardware,
+}
+
+/// The settings that a worker takes while it serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pinning {
+    pub limit: Option<u64>,
+    pub register: bool,
+    pub frozen: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LoadMode {
+    #[default]
+    OnDemand,
+    AtStart,
+    Manual,
+}
+
+impl Pinning {
+    pub fn tuning(&self, lease: u64) -> Tuning {
+        Tuning {
+            lease,
+            register: self.register,
+            frozen: self.frozen,
+        }
+    }
+}
+
+impl DeviceConfig {
+    /// `host:port`, for a lent device.
+    pub fn remote(&self) -> Option<&str> {
+        match &self.id {
+            DeviceId::Remote(endpoint) => Some(endpoint),
+            _ => None,
+        }
+    }
+}
+
+impl Hardware {
+    pub fn remotes(&self) -> Vec<String> {
+        self.devices
+            .values()
+            .filter_map(DeviceConfig::remote)
+            .map(str::to_owned)
+            .collect()
+    }
+}
+
+impl Setup {
+    /// The file that the model is known by.
+    pub fn path(&self) -> &Path {
+        &self.spec.parts.main
+    }
+
+    /// The lent devices that its policy names.
+    pub fn remotes(&self) -> Vec<String> {
+        let named = self
+            .policy
+            .named_devices()
+            .filter_map(|name| self.hardware.devices.get(name));
+        named
+            .filter_map(DeviceConfig::remote)
+            .map(str::to_owned)
+            .collect()
+    }
+}
+
+pub fn context_wish(context: berth_api::control::Context) -> ContextWish {
+    match context {
+        berth_api::control::Context::Tokens(tokens) => ContextWish::Tokens(tokens),
+        berth_api::control::Context::Max => ContextWish::Max,
+    }
+}

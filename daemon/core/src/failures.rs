@@ -1,0 +1,123 @@
+//! Loads that fail and workers that die: who is told, and when the next try comes.
+
+use std::time::{Duration, Instant};
+
+use berth_api::Origin;
+
+use super::model::{Failure, Model, Phase, Setback, Want, Worker};
+use super::{Action, Ending, FileStamp};
+use berth_api::Denial;
+
+const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(120);
+/// A worker that has run this long is not failing again and again.
+const STEADY: Duration = Duration::from_secs(60);
+
+impl Model {
+    /// The failure that keeps it from being tried now. An operator's load is always tried.
+    pub(super) fn backing_off(&self, now: Instant) -> Option<&Failure> {
+        let insists = self.waiters.iter().any(|waiter| waiter.is_operator);
+        self.failure
+            .as_ref()
+            .filter(|failure| now < failure.retry_at && !insists)
+    }
+
+    /// Whether it has lost or given up its worker, and nothing speaks against the next one. To a
+    /// reload, such a model is as good as loaded.
+    pub(super) fn is_between_workers(&self) -> bool {
+        let failure = self.failure.as_ref();
+        let is_expected = match self.wanted {
+            Some(Want::Replacement) => true,
+            Some(Want::Return { .. }) => failure.is_none_or(|it| it.kind != Setback::CannotLoad),
+            Some(Want::Load) | None => false,
+        };
+        is_expected && self.missing.is_none()
+    }
+
+    /// Its load has failed.
+    pub(super) fn fail(
+        &mut self,
+        cause: String,
+        stamp: Option<FileStamp>,
+        now: Instant,
+        actions: &mut Vec<Action>,
+    ) {
+        tracing::warn!(model = self.name, "{cause}");
+        // A model that an operator had loaded, and has now lost, keeps trying.
+        let wanted = match self.wanted {
+            Some(Want::Return { .. }) => self.wanted,
+            Some(Want::Replacement) if !self.is_loaded() => Some(Want::Return { turn: 0 }),
+            _ => None,
+        };
+        self.dismiss(&Denial::Failed(cause.clone()), actions);
+        self.wanted = wanted;
+        self.record_failure(cause, Setback::CannotLoad, stamp, now);
+        // A mistyped path should not stay in the list.
+        self.removed |= self.origin == Origin::File && wanted.is_none() && !self.is_loaded();
+    }
+
+    /// Takes the end of a worker, which is no longer among its own.
+    pub(super) fn lose(
+        &mut self,
+        worker: &Worker,
+        Ending { cause, was_sudden }: Ending,
+        now: Instant,
+        actions: &mut Vec<Action>,
+    ) {
+        let name = self.name.clone();
+        match &worker.phase {
+            Phase::Stuck => tracing::info!(model = name, "{name}'s stuck worker has ended"),
+            Phase::Stopping(why) => {
+                tracing::info!(model = name, "a worker of {name} has ended: {why}");
+                if !self.is_outdated(worker) {
+                    self.failure = None;
+                }
+            }
+            Phase::Loading(_) => {
+                let cause = format!("{name} cannot load: {cause}");
+                let before = self.failure.as_ref().map(|failure| failure.kind);
+                if was_sudden && before.is_none_or(|kind| kind == Setback::DiedServing) {
+                    tracing::warn!(model = name, "{cause}");
+                    self.record_failure(cause, Setback::DiedLoading, self.stamp(), now);
+                } else {
+                    self.fail(cause, self.stamp(), now, actions);
+                }
+            }
+            Phase::Draining(_) => tracing::error!(model = name, "{name} stopped: {cause}"),
+            Phase::Ready => {
+                let cause = format!("{name} stopped: {cause}");
+                tracing::error!(model = name, "{cause}");
+                if self.wanted != Some(Want::Replacement) {
+                    self.failure.take_if(|_| now - worker.started >= STEADY);
+                    self.record_failure(cause, Setback::DiedServing, self.stamp(), now);
+                    self.wanted = Some(Want::Return { turn: 0 });
+                }
+            }
+        }
+    }
+
+    /// Each failure in a row doubles the time until the next try.
+    fn record_failure(
+        &mut self,
+        cause: String,
+        kind: Setback,
+        stamp: Option<FileStamp>,
+        now: Instant,
+    ) {
+        let before = self.failure.take().filter(|failure| failure.stamp == stamp);
+        let count = before.map_or(0, |failure| failure.count) + 1;
+        // One death may be bad luck.
+        let delay = if count == 1 && kind != Setback::CannotLoad {
+            Duration::ZERO
+        } else {
+            FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(count - 1))
+        };
+        self.failure = Some(Failure {
+            cause,
+            kind,
+            count,
+            retry_at: now + delay.min(LONGEST_BACK_OFF),
+            stamp,
+        });
+    }
+}

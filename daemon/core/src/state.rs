@@ -1,0 +1,162 @@
+//! All that the core knows, and the order in which it acts on an event.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use berth_api::Denial;
+use berth_config::{Config, HostLimits};
+
+use crate::admission::Admission;
+use crate::leases::Leases;
+use crate::model::Model;
+use crate::probes::Probes;
+use crate::{Action, Event, Ledger, Remembered, Ticket};
+
+pub struct Core {
+    pub(crate) config: Config,
+    pub(crate) config_error: Option<String>,
+    pub(crate) host: HostLimits,
+    pub(crate) pulled: BTreeMap<String, PathBuf>,
+    pub(crate) models: BTreeMap<String, Model>,
+    pub(crate) ledger: Ledger,
+    pub(crate) leases: Leases,
+    pub(crate) pin_peak: u64,
+    /// The one model that is being given room and loaded.
+    pub(crate) admission: Option<Admission>,
+    pub(crate) probes: Probes,
+    pub(crate) settling: Vec<Settling>,
+    /// As last stored.
+    pub(crate) remembered: Vec<Remembered>,
+    /// Once the daemon is stopping: when running requests are cut off.
+    pub(crate) stop_by: Option<Instant>,
+    pub(crate) next_worker: u64,
+    pub(crate) now: Instant,
+    pub(crate) actions: Vec<Action>,
+}
+
+/// A caller who waits for a new config to reach the workers.
+pub struct Settling {
+    pub ticket: Ticket,
+    pub pending: Vec<String>,
+    /// A sentence for each model that has come to rest. An error is a change that did not apply.
+    pub outcomes: Vec<Result<String, String>>,
+}
+
+impl Core {
+    pub fn new(config: Config, host: HostLimits, now: Instant) -> Self {
+        let mut core = Self {
+            leases: Leases::new(host.pin_cap(config.pin_cap), host.page),
+            config,
+            config_error: None,
+            host,
+            pulled: BTreeMap::new(),
+            models: BTreeMap::new(),
+            ledger: Ledger::new(host),
+            pin_peak: 0,
+            admission: None,
+            probes: Probes::default(),
+            settling: Vec::new(),
+            remembered: Vec::new(),
+            stop_by: None,
+            next_worker: 0,
+            now,
+            actions: Vec::new(),
+        };
+        core.update_catalogue(&[]);
+        core.probes.want(core.config.hardware.remotes(), None);
+        core
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
+        self.now = now;
+        match event {
+            Event::Ask(ticket, ask) => {
+                if let Err(denial) = self.ask(ticket, ask) {
+                    self.actions.push(Action::Reply(ticket, Err(denial)));
+                }
+            }
+            Event::Leave(ticket) => self.leave(ticket),
+            Event::Surveyed {
+                model,
+                spec,
+                finding,
+            } => self.surveyed(&model, &spec, finding),
+            Event::TokenizerChecked {
+                model,
+                stamp,
+                outcome,
+            } => self.tokenizer_checked(&model, stamp, outcome),
+            Event::Probed(probe) => self.probed(probe),
+            Event::Checked(outcome) => self.checked(outcome),
+            Event::Worker(worker, report) => self.reported(worker, report),
+            Event::Pulled(pulled) => {
+                self.pulled = pulled;
+                self.update_catalogue(&[]);
+            }
+            Event::Restore(models) => self.restore(models),
+            Event::ConfigRejected(error) => self.config_error = Some(error),
+            Event::Stop => self.begin_stop(),
+            Event::Tick => {}
+        }
+        self.serve_waiters();
+        self.stop_finished_workers();
+        self.start_surveys();
+        self.admit();
+        self.start_probe();
+        self.tune_workers();
+        self.forget_removed();
+        self.answer_settled();
+        self.remember();
+        mem::take(&mut self.actions)
+    }
+
+    /// When to send a [`Event::Tick`], if nothing else happens first.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let of_models = self.models.values().flat_map(|model| {
+            let missing = model.missing.as_ref();
+            [
+                model.idle_deadline(),
+                model.workers.iter().filter_map(|it| it.shrink_by).min(),
+                model
+                    .failure
+                    .as_ref()
+                    .filter(|_| model.is_needed())
+                    .map(|failure| failure.retry_at),
+                missing.map(|missing| missing.retry_at),
+                missing
+                    .and(model.waiters.first())
+                    .map(|waiter| waiter.since + self.config.limits.wait),
+            ]
+        });
+        let drain_at = self.admission.as_ref().and_then(Admission::drain_at);
+        of_models
+            .chain([drain_at, self.stop_by])
+            .flatten()
+            .filter(|&at| at > self.now)
+            .min()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop_by.is_some()
+    }
+
+    /// Whether the daemon is stopping and every worker has ended.
+    pub fn is_finished(&self) -> bool {
+        self.is_stopping() && self.workers().all(|worker| worker.is_stuck())
+    }
+
+    fn begin_stop(&mut self) {
+        let first = self.stop_by.is_none();
+        self.stop_by = Some(if first {
+            self.now + self.config.limits.stop
+        } else {
+            self.now
+        });
+        for model in self.models.values_mut() {
+            model.dismiss(&Denial::Stopping, &mut self.actions);
+            model.retire(&Denial::Stopping.to_string(), &mut self.actions);
+        }
+    }
+}

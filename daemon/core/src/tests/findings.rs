@@ -1,0 +1,127 @@
+//! What surveys, dry runs and probes find in a [`World`].
+
+use std::path::Path;
+use std::sync::Arc;
+
+use berth_plan::{
+    DeviceAddress, DeviceKind, FoundDevice, Layer, PlaceUsage, Placement, Sample, Survey, Usage,
+    Weight,
+};
+
+use berth_protocol::ModelSpec;
+
+use super::world::{GIB, MIB, World};
+use crate::{FileStamp, Finding, Probe, Surveyed, TokenizerCheck};
+
+/// Of each card and lent device. The default budget is 1 GiB less.
+pub const CARD_MEMORY: u64 = 11 * GIB;
+/// What the driver takes on a card for each process.
+pub const CONTEXT_BYTES: u64 = 400 * MIB;
+const LAYERS: u64 = 10;
+
+impl World {
+    pub(super) fn survey(&self, spec: &ModelSpec, unless: Option<FileStamp>) -> Finding {
+        let (bytes, stamp) = (layer_bytes(&spec.parts.main), FileStamp(self.stamp));
+        if bytes == 0 {
+            return Finding::Failed {
+                cause: "the file is empty".into(),
+                stamp: None,
+            };
+        }
+        if unless == Some(stamp) {
+            return Finding::Unchanged;
+        }
+        let layer = |index| Layer {
+            weights: vec![Weight {
+                name: format!("blk.{index}"),
+                bytes,
+                movable: false,
+            }],
+            ..Layer::default()
+        };
+        let survey = Survey {
+            trained_context: 256,
+            layers: (0..LAYERS).map(layer).collect(),
+            // For each of the four requests at once.
+            logits: MIB / 4,
+            samples: vec![Sample {
+                context: 256,
+                state: vec![0; LAYERS as usize],
+                ..Sample::default()
+            }],
+            ..Survey::default()
+        };
+        Finding::Surveyed(Surveyed {
+            stamp,
+            survey: Arc::new(survey),
+            tokenizer: TokenizerCheck::Due,
+        })
+    }
+
+    pub(super) fn usage(&self, path: &Path, placement: &Placement) -> Usage {
+        let layer = layer_bytes(path) * (100 + self.surplus) / 100;
+        let place = |layers: u32| PlaceUsage {
+            weights: u64::from(layers) * layer,
+            ..PlaceUsage::default()
+        };
+        Usage {
+            devices: placement
+                .devices
+                .iter()
+                .map(|device| place(device.dense_layers))
+                .collect(),
+            host: place(placement.host_layers),
+        }
+    }
+
+    pub(super) fn probe(&self, remotes: Vec<String>) -> Probe {
+        let found = |address: DeviceAddress, kind| FoundDevice {
+            free: CARD_MEMORY - self.taken - self.in_use(&address),
+            addresses: vec![address],
+            description: "a card".into(),
+            kind,
+            uuid: None,
+            memory: CARD_MEMORY,
+        };
+        let card = |index| {
+            found(
+                DeviceAddress::Local {
+                    name: format!("CUDA{index}"),
+                    pci: None,
+                },
+                DeviceKind::Discrete,
+            )
+        };
+        let remote = remotes.into_iter().map(|endpoint| {
+            let address = DeviceAddress::Remote(endpoint.clone());
+            assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
+            (endpoint, Ok(found(address, DeviceKind::Remote)))
+        });
+        Probe {
+            local: Ok((0..self.cards).map(card).collect()),
+            remote: remote.collect(),
+        }
+    }
+
+    pub(super) fn in_use(&self, address: &DeviceAddress) -> u64 {
+        let places = self
+            .processes
+            .values()
+            .flat_map(|process| process.placement.devices.iter().zip(&process.usage.devices));
+        places
+            .filter(|(device, _)| device.address == *address)
+            .map(|(_, used)| used.weights + CONTEXT_BYTES)
+            .sum()
+    }
+}
+
+fn layer_bytes(path: &Path) -> u64 {
+    path.file_name()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
+        * MIB
+        / LAYERS
+}

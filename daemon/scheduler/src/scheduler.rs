@@ -1,0 +1,222 @@
+//! Lets up to `parallel` requests share each step, and one context.
+//!
+//! Nobody knows how long an answer will be, so requests start while there is some room. If the
+//! context fills, the newest is preempted, and later reads its tokens again. The oldest always goes
+//! on, so all finish.
+
+use std::collections::VecDeque;
+
+use berth_plan::ContextShape;
+
+use crate::prefix_cache::PrefixCache;
+use crate::{Memory, Output, RequestId, SequenceInput, Step, StepKind, Token};
+
+/// A request starts only if every running answer could grow by this much.
+const HEADROOM: usize = 128;
+/// While answers are streaming, prompts get this share of a step, so that those do not stall.
+const PROMPT_SHARE: usize = 4;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub id: RequestId,
+    /// The prompt, which is not empty, and then the answer so far.
+    pub tokens: Vec<Token>,
+    /// How many more there may be. With those, they fit the context.
+    pub tokens_left: usize,
+    pub output: Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Queued,
+    Prefill,
+    /// Only the token that it has just generated has yet to run.
+    Decode,
+    Preempted,
+}
+
+#[derive(Debug)]
+struct Running {
+    request: Request,
+    phase: Phase,
+    sequence: u32,
+}
+
+#[derive(Debug)]
+pub struct Scheduler {
+    shape: ContextShape,
+    /// The model takes each input in one step, and keeps nothing of it.
+    whole_inputs: bool,
+    cache: PrefixCache,
+    /// Oldest first.
+    running: Vec<Running>,
+    waiting: VecDeque<(Request, Phase)>,
+    last_output: Output,
+}
+
+impl Scheduler {
+    pub fn new(shape: ContextShape, whole_inputs: bool) -> Self {
+        Self {
+            shape,
+            whole_inputs,
+            cache: PrefixCache::new(shape.parallel),
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            last_output: Output::Logits,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn enqueue(&mut self, request: Request) {
+        self.waiting.push_back((request, Phase::Queued));
+    }
+
+    /// Takes the token that a request has made of its output. Until this or [`Self::finish`] has
+    /// been called for each output, no other step may be planned.
+    pub fn advance(&mut self, id: RequestId, token: Token) {
+        if let Some(running) = self.running.iter_mut().find(|it| it.request.id == id) {
+            running.request.tokens.push(token);
+            running.request.tokens_left -= 1;
+            running.phase = Phase::Decode;
+        }
+    }
+
+    pub fn finish(&mut self, id: RequestId) {
+        self.release(|running| running == id);
+    }
+
+    pub fn cancel(&mut self, task: u64) {
+        self.waiting.retain(|(request, _)| request.id.task != task);
+        self.release(|running| running.task == task);
+    }
+
+    /// The next step, which counts as run from here on. There must be a request.
+    pub fn plan(&mut self, memory: &mut impl Memory, reuse_prefixes: bool) -> Step {
+        while (!reuse_prefixes || self.whole_inputs) && self.cache.evict(memory) {}
+        let begun = self.admit(memory);
+        self.make_room(memory);
+
+        let (output, counts) = self.divide_batch();
+        self.last_output = output;
+        let (mut kind, mut inputs) = (StepKind::Decode, Vec::new());
+        for (running, count) in self.running.iter().zip(counts).filter(|it| it.1 > 0) {
+            let Running {
+                request, sequence, ..
+            } = running;
+            let position = self.cache.len(*sequence);
+            let tokens = request.tokens[position..][..count].to_vec();
+            self.cache.extend(*sequence, &tokens);
+            if running.phase != Phase::Decode {
+                kind = StepKind::Prefill;
+            }
+            inputs.push(SequenceInput {
+                request: request.id,
+                sequence: *sequence,
+                position,
+                tokens,
+                outputs: match self.whole_inputs {
+                    true => count,
+                    false => usize::from(position + count == request.tokens.len()),
+                },
+            });
+        }
+        Step {
+            kind,
+            output,
+            inputs,
+            begun,
+        }
+    }
+
+    fn release(&mut self, is_over: impl Fn(RequestId) -> bool) {
+        for running in self.running.extract_if(.., |it| is_over(it.request.id)) {
+            self.cache.release(running.sequence);
+        }
+    }
+
+    fn admit(&mut self, memory: &mut impl Memory) -> Vec<(RequestId, usize)> {
+        let need = |request: &Request| request.tokens.len() + request.tokens_left.min(HEADROOM);
+        let mut needed: usize = self.running.iter().map(|it| need(&it.request)).sum();
+        let mut begun = Vec::new();
+        while let Some((next, _)) = self.waiting.front()
+            && needed + need(next) <= self.shape.context as usize
+            && let Some(sequence) = self.cache.take(&next.tokens, memory)
+            && let Some((request, phase)) = self.waiting.pop_front()
+        {
+            needed += need(&request);
+            if phase == Phase::Queued {
+                begun.push((request.id, self.cache.len(sequence)));
+            }
+            // A task's other choices go to the back, so that thousands of inputs hold nobody up.
+            let is_sibling = |(next, _): &&(Request, _)| next.id.task == request.id.task;
+            let siblings = self.waiting.iter().take_while(is_sibling).count();
+            self.waiting.rotate_left(siblings);
+            let phase = Phase::Prefill;
+            self.running.push(Running {
+                request,
+                phase,
+                sequence,
+            });
+        }
+        begun
+    }
+
+    /// Evicts cached prefixes, and then preempts the newest requests, until the others fit.
+    fn make_room(&mut self, memory: &mut impl Memory) {
+        let length = |running: &Running| running.request.tokens.len();
+        let room = self.shape.context as usize;
+        while self.cache.cached() + self.running.iter().map(length).sum::<usize>() > room {
+            if !self.cache.evict(memory) {
+                let newest = self.running.pop().expect("an empty context has room");
+                self.cache.release(newest.sequence);
+                self.waiting.push_front((newest.request, Phase::Preempted));
+            }
+        }
+    }
+
+    /// What the next step makes, and how many tokens each running request has in it.
+    fn divide_batch(&self) -> (Output, Vec<usize>) {
+        let unread = |it: &Running| it.request.tokens.len() - self.cache.len(it.sequence);
+        if self.whole_inputs {
+            return (Output::Embedding, self.running.iter().map(unread).collect());
+        }
+        // Each token of a step that embeds takes room for logits, so an input's last token goes in
+        // a step with only others like it. Such steps take turns with the rest.
+        let held_back = |it: &Running| usize::from(it.request.output == Output::Embedding);
+        let embeds = |it: &Running| unread(it) == held_back(it);
+        let (embeds_now, mut room) = (
+            match self.last_output {
+                Output::Logits => self.running.iter().any(embeds),
+                Output::Embedding => self.running.iter().all(embeds),
+            },
+            self.shape.batch as usize,
+        );
+        let decoding = self.running.iter().filter(|it| it.phase == Phase::Decode);
+        let mut for_prompts = match decoding.count() {
+            0 => room,
+            count => (room / PROMPT_SHARE).max(1).min(room.saturating_sub(count)),
+        };
+        let counts = self.running.iter().map(|running| {
+            let count = room.min(match running.phase {
+                _ if embeds_now => usize::from(embeds(running)),
+                Phase::Decode => 1,
+                _ => {
+                    let count = (unread(running) - held_back(running)).min(for_prompts);
+                    for_prompts -= count;
+                    count
+                }
+            });
+            room -= count;
+            count
+        });
+        let output = if embeds_now {
+            Output::Embedding
+        } else {
+            Output::Logits
+        };
+        (output, counts.collect())
+    }
+}

@@ -1,0 +1,4 @@
+mod prefixes;
+mod properties;
+mod steps;
+mod world;

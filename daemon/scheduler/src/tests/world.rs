@@ -1,0 +1,230 @@
+//! Plays the engine and the runner. At every step it checks what must always hold.
+
+use std::collections::BTreeMap;
+
+use berth_plan::{ContextShape, KvType};
+
+use crate::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Attention,
+    /// A token attends to this many before it, and the cache holds twice as many.
+    Window(usize),
+    Recurrent,
+    /// Says that it can go back, and then cannot.
+    Overconfident,
+    /// An encoder's.
+    WholeInputs,
+}
+
+pub const KINDS: [Kind; 5] = [
+    Kind::Attention,
+    Kind::Window(6),
+    Kind::Recurrent,
+    Kind::Overconfident,
+    Kind::WholeInputs,
+];
+
+#[derive(Clone, Default)]
+struct Held {
+    tokens: Vec<Token>,
+    /// The window's cache has lost the tokens before this one.
+    oldest: usize,
+}
+
+pub struct Engine {
+    kind: Kind,
+    sequences: Vec<Held>,
+}
+
+impl Memory for Engine {
+    fn can_keep(&self, sequence: u32, keep: usize) -> bool {
+        let held = &self.sequences[sequence as usize];
+        assert!(0 < keep && keep < held.tokens.len());
+        match self.kind {
+            Kind::Attention | Kind::Overconfident => true,
+            Kind::Window(window) => held.oldest <= keep.saturating_sub(window),
+            Kind::Recurrent | Kind::WholeInputs => false,
+        }
+    }
+
+    fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
+        assert!(keep == 0 || self.can_keep(sequence, keep), "lost state");
+        let held = &mut self.sequences[sequence as usize];
+        match (keep, self.kind) {
+            (0, _) | (_, Kind::Overconfident) => *held = Held::default(),
+            _ => held.tokens.truncate(keep),
+        }
+        held.tokens.len()
+    }
+}
+
+/// A request as its client sees it.
+pub struct Seen {
+    pub tokens: Vec<Token>,
+    prompt: usize,
+    /// The tokens that it has yet to get.
+    left: usize,
+    output: Output,
+    pub cached: Option<usize>,
+    /// The step in which it got its last output.
+    pub ended: Option<usize>,
+    is_cancelled: bool,
+}
+
+pub struct World {
+    scheduler: Scheduler,
+    engine: Engine,
+    shape: ContextShape,
+    pub reuse_prefixes: bool,
+    pub requests: BTreeMap<RequestId, Seen>,
+    pub tasks: u64,
+    steps: usize,
+    /// Every token that has run.
+    pub tokens_run: usize,
+}
+
+impl World {
+    pub fn new(kind: Kind, context: u32, parallel: u32, batch: u32) -> Self {
+        let whole_inputs = kind == Kind::WholeInputs;
+        let shape = ContextShape {
+            context,
+            parallel,
+            kv: KvType::F16,
+            batch: if whole_inputs { context } else { batch },
+        };
+        Self {
+            scheduler: Scheduler::new(shape, whole_inputs),
+            engine: Engine {
+                kind,
+                sequences: vec![Held::default(); parallel as usize],
+            },
+            shape,
+            reuse_prefixes: true,
+            requests: BTreeMap::new(),
+            tasks: 0,
+            steps: 0,
+            tokens_run: 0,
+        }
+    }
+
+    /// A task whose choices each get this many tokens, or an embedding for none. Both the prompt
+    /// and the answer are cut to fit. Gives the first choice.
+    pub fn submit(&mut self, prompt: &[Token], answer: usize, choices: u32) -> RequestId {
+        let context = self.shape.context as usize;
+        let prompt = &prompt[..prompt.len().min(context - 1)];
+        let (left, output) = match (answer, self.engine.kind) {
+            (0, _) | (_, Kind::WholeInputs) => (0, Output::Embedding),
+            _ => (answer.min(context - prompt.len()), Output::Logits),
+        };
+        self.tasks += 1;
+        let id = |choice| RequestId {
+            task: self.tasks,
+            choice,
+        };
+        for id in (0..choices).map(id) {
+            let tokens = prompt.to_vec();
+            let request = Request {
+                id,
+                tokens: tokens.clone(),
+                tokens_left: left,
+                output,
+            };
+            self.scheduler.enqueue(request);
+            let seen = Seen {
+                prompt: tokens.len(),
+                tokens,
+                left,
+                output,
+                cached: None,
+                ended: None,
+                is_cancelled: false,
+            };
+            self.requests.insert(id, seen);
+        }
+        id(0)
+    }
+
+    pub fn cancel(&mut self, task: u64) {
+        self.scheduler.cancel(task);
+        let own = self.requests.iter_mut().filter(|(id, _)| id.task == task);
+        own.for_each(|(_, seen)| seen.is_cancelled = true);
+    }
+
+    /// Runs a request alone to its end.
+    pub fn answer(&mut self, prompt: &[Token], answer: usize) -> &Seen {
+        let id = self.submit(prompt, answer, 1);
+        self.drain();
+        &self.requests[&id]
+    }
+
+    pub fn drain(&mut self) -> Vec<Step> {
+        let steps: Vec<_> = std::iter::from_fn(|| self.step()).take(100_000).collect();
+        let is_over = |seen: &Seen| seen.ended.is_some() || seen.is_cancelled;
+        assert!(self.requests.values().all(is_over), "a request never ends");
+        steps
+    }
+
+    pub fn step(&mut self) -> Option<Step> {
+        if self.scheduler.is_idle() {
+            return None;
+        }
+        self.steps += 1;
+        let step = self.scheduler.plan(&mut self.engine, self.reuse_prefixes);
+        for &(id, cached) in &step.begun {
+            let seen = self.requests.get_mut(&id).unwrap();
+            assert_eq!(seen.cached.replace(cached), None, "begun twice");
+            assert!(cached < seen.prompt && (self.reuse_prefixes || cached == 0));
+        }
+        let holds_prompt = |input: &SequenceInput| {
+            let seen = &self.requests[&input.request];
+            input.position < seen.prompt.max(seen.tokens.len() - 1)
+        };
+        if step.inputs.iter().any(holds_prompt) {
+            assert_eq!(step.kind, StepKind::Prefill);
+        }
+        let tokens: usize = step.inputs.iter().map(|input| input.tokens.len()).sum();
+        let outputs: usize = step.inputs.iter().map(|input| input.outputs).sum();
+        let whole_inputs = self.engine.kind == Kind::WholeInputs;
+        assert!(0 < tokens && tokens <= self.shape.batch as usize);
+        assert!(outputs <= self.shape.outputs(whole_inputs) as usize);
+        assert!(step.output == Output::Logits || outputs == tokens);
+        self.tokens_run += tokens;
+
+        step.inputs.iter().for_each(|it| self.run(it, step.output));
+        let held = self.engine.sequences.iter().map(|held| held.tokens.len());
+        assert!(held.sum::<usize>() <= self.shape.context as usize);
+        Some(step)
+    }
+
+    fn run(&mut self, input: &SequenceInput, output: Output) {
+        let held = &mut self.engine.sequences[input.sequence as usize];
+        let seen = self.requests.get_mut(&input.request).unwrap();
+        assert!(seen.cached.is_some() && seen.ended.is_none() && !seen.is_cancelled);
+        assert_eq!(input.position, held.tokens.len());
+        held.tokens.extend(&input.tokens);
+        if let Kind::Window(window) = self.engine.kind {
+            assert!(held.oldest <= input.position.saturating_sub(window));
+            held.oldest = (held.oldest).max(held.tokens.len().saturating_sub(2 * window));
+        }
+        assert!(seen.tokens.starts_with(&held.tokens), "another's tokens");
+        assert_eq!(input.outputs > 0, held.tokens == seen.tokens);
+        if input.outputs == 0 {
+            return;
+        }
+        assert_eq!(output, seen.output);
+        if output == Output::Logits {
+            // Like a greedy model's, the next token follows from those before it.
+            seen.tokens.push(held.tokens.iter().sum::<Token>() % 7);
+            seen.left -= 1;
+        }
+        match (seen.left, seen.tokens.last()) {
+            (1.., Some(&token)) => self.scheduler.advance(input.request, token),
+            _ => {
+                seen.ended = Some(self.steps);
+                self.scheduler.finish(input.request);
+            }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The connection to one worker: carries requests in, hands each answer to its request, and ends
+//! the worker if it hangs.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_config::RequestDefaults;
+use berth_core::{Ending, Report, WorkerId};
+use berth_protocol::{Answer, Command, Counts, Event, Job, Load, RequestError, Tuning};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::process::{Child, EXIT_WAIT, STUCK_AFTER};
+use super::watchdog::Silence;
+use crate::handle::Supervisor;
+use crate::metrics::ModelMeters;
+use crate::pending::PendingRequest;
+
+#[derive(Clone)]
+pub struct WorkerHandle {
+    inbox: mpsc::UnboundedSender<Outgoing>,
+    supervisor: Supervisor,
+}
+
+enum Outgoing {
+    Start(PendingRequest, Arc<RequestDefaults>),
+    CancelClosed,
+    Tune(Tuning),
+    Stop { cause: String, at_once: bool },
+}
+
+impl WorkerHandle {
+    /// The core hears of everything but answers, and last of all [`Report::Ended`].
+    pub fn spawn(id: WorkerId, model: &str, load: Box<Load>, supervisor: &Supervisor) -> Self {
+        let (inbox, outgoing) = mpsc::unbounded_channel();
+        let connection = WorkerConnection {
+            id,
+            supervisor: supervisor.clone(),
+            meters: supervisor.metrics.of(model),
+            outgoing,
+            requests: BTreeMap::new(),
+            next_request: 0,
+            unread: Vec::new(),
+            silence: Silence::new(),
+            counts: Counts::default(),
+            has_answered: false,
+            ending: None,
+            was_dismissed: false,
+            kill_at: None,
+        };
+        match Child::spawn(&Job::Serve(load), Some(model)) {
+            Ok(child) => drop(tokio::spawn(connection.run(child))),
+            Err(error) => connection.report(Report::Ended(Ending {
+                cause: format!("cannot start a worker: {error}"),
+                was_sudden: false,
+            })),
+        }
+        let supervisor = supervisor.clone();
+        Self { inbox, supervisor }
+    }
+
+    pub fn start(&self, request: PendingRequest, defaults: Arc<RequestDefaults>) {
+        self.send(Outgoing::Start(request, defaults));
+    }
+
+    /// Cancels the requests whose clients have left.
+    pub fn cancel_closed(&self) {
+        self.send(Outgoing::CancelClosed);
+    }
+
+    pub fn tune(&self, tuning: Tuning) {
+        self.send(Outgoing::Tune(tuning));
+    }
+
+    /// Requests that are still running fail with `cause`. A worker that is stopped `at_once` does
+    /// not save its heat.
+    pub fn stop(&self, cause: String, at_once: bool) {
+        self.send(Outgoing::Stop { cause, at_once });
+    }
+
+    fn send(&self, message: Outgoing) {
+        if let Err(mpsc::error::SendError(Outgoing::Start(request, _))) = self.inbox.send(message) {
+            self.supervisor.retry(request, "its worker has ended");
+        }
+    }
+}
+
+struct WorkerConnection {
+    id: WorkerId,
+    supervisor: Supervisor,
+    meters: Arc<ModelMeters>,
+    outgoing: mpsc::UnboundedReceiver<Outgoing>,
+    requests: BTreeMap<u64, PendingRequest>,
+    next_request: u64,
+    /// The worker reads its requests in the order in which they were sent.
+    unread: Vec<u64>,
+    silence: Silence,
+    counts: Counts,
+    has_answered: bool,
+    /// Why the worker ends, where that is known before it does.
+    ending: Option<Ending>,
+    was_dismissed: bool,
+    kill_at: Option<Instant>,
+}
+
+impl WorkerConnection {
+    async fn run(mut self, mut child: Child) {
+        if let Some(pid) = child.pid() {
+            self.report(Report::Started { pid });
+        }
+        loop {
+            let kill_at = self.kill_at;
+            tokio::select! {
+                Some(message) = self.outgoing.recv() => self.send(message, &child),
+                event = child.receive() => match event {
+                    Some(event) => self.receive(event),
+                    None => break,
+                },
+                limit = self.silence.outlasts(|| self.supervisor.hang_limit()), if kill_at.is_none() => {
+                    let cause = format!(
+                        "its worker made no progress for {}, and was killed. A device or a disk has \
+                         hung, or `limits.hang` is too short",
+                        humantime::format_duration(limit)
+                    );
+                    self.expect_end(cause, true, Duration::ZERO);
+                }
+                () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
+                    child.kill();
+                    break;
+                }
+            }
+        }
+
+        let mut reaping = pin!(child.reap());
+        let reaped = timeout(STUCK_AFTER, &mut reaping).await.ok();
+        let ending = self.ending.take().unwrap_or_else(|| Ending {
+            cause: format!("its worker {}", reaped.as_deref().unwrap_or("fell silent")),
+            was_sudden: true,
+        });
+        if !self.was_dismissed {
+            self.meters.worker_failures.inc();
+        }
+        let cause = ending.cause.clone();
+        // The core hears first, so that a request that tries again is not sent to this worker.
+        if reaped.is_some() {
+            self.report(Report::Ended(ending));
+            self.hand_back(&cause).await;
+        } else {
+            self.report(Report::Stuck(cause.clone()));
+            self.hand_back(&cause).await;
+            reaping.await;
+            self.report(Report::Ended(ending));
+        }
+    }
+
+    /// Fails the requests that the worker had begun, and returns the others.
+    async fn hand_back(&mut self, cause: &str) {
+        // What a worker was reading when it ended may be what ended it. That gets one more try.
+        let was_read = self.unread.first().copied();
+        for (id, mut request) in mem::take(&mut self.requests) {
+            let is_guilty = Some(id) == was_read && mem::replace(&mut request.is_suspect, true);
+            if request.task.is_some() && !is_guilty {
+                self.supervisor.retry(request, cause);
+            } else {
+                request.fail(cause);
+            }
+        }
+        self.outgoing.close();
+        while let Some(message) = self.outgoing.recv().await {
+            if let Outgoing::Start(request, _) = message {
+                self.supervisor.retry(request, cause);
+            }
+        }
+    }
+
+    fn report(&self, report: Report) {
+        (self.supervisor).tell(berth_core::Event::Worker(self.id, report));
+    }
+
+    fn expect_end(&mut self, cause: String, was_sudden: bool, within: Duration) {
+        self.ending.get_or_insert(Ending { cause, was_sudden });
+        self.kill_at = Some(Instant::now() + within);
+    }
+
+    fn send(&mut self, message: Outgoing, child: &Child) {
+        let send = |command: Command| {
+            let sent = child.send(&command);
+            sent.expect("a command holds nothing that JSON cannot");
+        };
+        match message {
+            Outgoing::Start(request, _) if !request.is_open() => {}
+            Outgoing::Start(request, defaults) => {
+                let mut task = request.task.clone().expect("no worker has begun on it");
+                defaults.fill_in(&mut task);
+                self.next_request += 1;
+                let id = self.next_request;
+                send(Command::Start { id, task });
+                self.requests.insert(id, request);
+                self.unread.push(id);
+            }
+            Outgoing::CancelClosed => {
+                let closed = self.requests.extract_if(.., |_, it| !it.is_open());
+                closed.for_each(|(id, _)| send(Command::Cancel { id }));
+            }
+            Outgoing::Tune(tuning) => send(Command::Tune(tuning)),
+            Outgoing::Stop { cause, at_once } => {
+                self.was_dismissed = self.ending.is_none();
+                let within = if at_once { Duration::ZERO } else { EXIT_WAIT };
+                self.expect_end(cause, false, within);
+                send(Command::Stop);
+            }
+        }
+    }
+
+    fn receive(&mut self, event: Event) {
+        match event {
+            Event::Pulse => self.silence.end(),
+            Event::Loading(share) => self.report(Report::Loading(share)),
+            Event::Ready(usage) => self.report(Report::Ready(usage)),
+            Event::Pins(pins) => self.report(Report::Pins(pins)),
+            Event::Tuned(pins) => self.report(Report::Tuned(pins)),
+            Event::Counts(counts) => {
+                self.meters
+                    .count(mem::replace(&mut self.counts, counts), counts);
+                self.report(Report::Counts(counts));
+            }
+            Event::Failed(cause) => {
+                self.ending = None;
+                self.expect_end(cause, false, EXIT_WAIT);
+            }
+            Event::Began { id } => {
+                if let Some(request) = self.requests.get_mut(&id) {
+                    request.task = None;
+                    request.meter.begin();
+                }
+            }
+            Event::Answer { id, answer } => self.answer(id, answer),
+        }
+    }
+
+    fn answer(&mut self, id: u64, answer: Result<Answer, RequestError>) {
+        if !matches!(answer, Ok(Answer::Piece { .. })) {
+            self.unread.retain(|&other| other != id);
+        }
+        // The worker has yet to read the `Cancel` of a request that is not here.
+        let Some(request) = self.requests.get(&id) else {
+            return;
+        };
+        let has_run = matches!(answer, Ok(Answer::Done { .. })) && request.task.is_none();
+        if has_run && !mem::replace(&mut self.has_answered, true) {
+            self.report(Report::Answered);
+        }
+        if matches!(answer, Ok(Answer::Accepted { .. } | Answer::Piece { .. })) {
+            self.requests.entry(id).and_modify(|it| it.answer(answer));
+        } else if let Some(mut request) = self.requests.remove(&id) {
+            request.answer(answer);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Everything that calls the engine runs in a child, where an abort costs only that child.
+
+mod connection;
+pub mod jobs;
+mod process;
+mod watchdog;
+
+pub use connection::WorkerHandle;

@@ -1,0 +1,130 @@
+//! Starts the daemon's parts, and stops them in order.
+
+use std::error::Error;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use berth_config::{Config, Source};
+use berth_core::{Core, Event};
+use berth_store::Store;
+use futures_util::future::join_all;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::config_watch::Watch;
+use crate::http::{self, App};
+use crate::listeners::{self, Connections, HandOver, Sockets, TcpListenerControl};
+use crate::reload::Reloader;
+use crate::{driver, host, service};
+
+/// How long clients get to read their last bytes, once every worker has ended.
+const FLUSH_WAIT: Duration = Duration::from_secs(2);
+
+pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
+    let passed = listeners::activated()?;
+    listeners::raise_descriptor_limit()?;
+    // Watching starts first, so that no edit falls between the two.
+    let watch = Watch::new(source.clone());
+    let config = source.read()?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&config.state_dir).map_err(|error| {
+        let path = config.state_dir.display();
+        format!("cannot create {path}: {error}. Set `state_dir` to a folder that this user may write to")
+    })?;
+    // The threads only move bytes, and the cores belong to the workers.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(serve(watch, config, passed));
+    // A read from a disk that has hung must not keep the daemon from ending.
+    runtime.shutdown_timeout(FLUSH_WAIT);
+    outcome
+}
+
+async fn serve(
+    watch: Watch,
+    config: Config,
+    passed: Vec<UnixListener>,
+) -> Result<(), Box<dyn Error>> {
+    // Whoever sees the sockets may send a signal at once.
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let hang_ups = signal(SignalKind::hangup())?;
+    let Sockets {
+        api,
+        control,
+        api_outlives_us,
+        run_dir: _claimed,
+    } = Sockets::open(passed, &config.run_dir)?;
+
+    let host = host::read_limits()?;
+    host.pin_notes(config.pin_cap)
+        .iter()
+        .for_each(|note| tracing::warn!("{note}"));
+    let store = Store::new(&config.state_dir);
+    let (port_control, port, clients) = TcpListenerControl::new(&config);
+    let (supervisor, core) =
+        driver::start(Core::new(config.clone(), host, Instant::now()), &store).await;
+    let reloads = Reloader {
+        host,
+        port: port_control.clone(),
+        store: store.clone(),
+        supervisor: supervisor.clone(),
+    }
+    .start(watch, hang_ups);
+
+    let app = App {
+        supervisor: supervisor.clone(),
+        reloads,
+        store,
+        clients: clients.clone(),
+    };
+    let (close, closing) = watch::channel(());
+    let on = |routes, closing| Connections::new(routes, clients.clone(), closing);
+    let socket = tokio::net::UnixListener::from_std;
+    let port = tokio::spawn(port.serve(on(http::port_routes(app.clone()), closing.clone())));
+    port_control.apply(&config).await?;
+    let inference = |closing| on(http::api_routes(app.clone()), closing);
+    let (mut hand_over, api) = if api_outlives_us {
+        let (hand_over, served) = HandOver::serve(inference, socket(api)?);
+        (Some(hand_over), served)
+    } else {
+        (
+            None,
+            tokio::spawn(inference(closing.clone()).serve(socket(api)?)),
+        )
+    };
+    let servers = [
+        api,
+        tokio::spawn(on(http::control_routes(app), closing).serve(socket(control)?)),
+        port,
+    ];
+    tokio::spawn(service::report(supervisor.clone()));
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            tracing::info!("stopping");
+            service::report_stopping(&supervisor).await;
+            if let Some(hand_over) = hand_over.take() {
+                hand_over.leave().await;
+            }
+            supervisor.tell(Event::Stop);
+        }
+    });
+
+    // The core has this thread to itself, so planning never holds up a stream.
+    core.await;
+    drop(close);
+    if timeout(FLUSH_WAIT, join_all(servers)).await.is_err() {
+        tracing::warn!("some clients were still connected");
+    }
+    Ok(())
+}

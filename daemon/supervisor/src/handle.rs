@@ -1,0 +1,158 @@
+//! The way to the core, from any task.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use berth_api::Denial;
+use berth_config::Config;
+use berth_core::{Ask, Core, Event, Reconfigured, Reply, Ticket, WorkerId};
+use berth_protocol::{Answer, Task};
+use berth_store::Store;
+use berth_translations::ApiError;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::metrics::Metrics;
+use crate::pending::{AnswerSender, PendingRequest};
+
+#[derive(Clone)]
+pub struct Supervisor {
+    pub inbox: mpsc::UnboundedSender<Message>,
+    /// `limits.hang`, as it changes.
+    pub hang: watch::Receiver<Duration>,
+    pub metrics: Arc<Metrics>,
+}
+
+pub type Caller<T> = oneshot::Sender<Result<T, Denial>>;
+
+pub enum Message {
+    Event(Event),
+    /// With the client's word for the model.
+    Request(String, Box<Task>, AnswerSender),
+    Retry(PendingRequest),
+    /// Some request has lost its client.
+    ClientLeft,
+    Ask(Ticket, Ask, Caller<Reply>),
+    Reconfigure(Box<Config>, Vec<WorkerId>, Caller<Reconfigured>),
+    Look(Box<dyn FnOnce(&Core) + Send>),
+}
+
+/// Tells the core when its caller is gone, whether or not there was a reply.
+pub struct TicketGuard(pub Ticket, Supervisor);
+
+impl Drop for TicketGuard {
+    fn drop(&mut self) {
+        self.1.tell(Event::Leave(self.0));
+    }
+}
+
+/// One request's answers. Dropping it cancels the request.
+pub struct Answers {
+    inbox: mpsc::UnboundedReceiver<Result<Answer, ApiError>>,
+    supervisor: Supervisor,
+}
+
+impl Answers {
+    /// `None` after the last. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Answer>, ApiError> {
+        self.inbox.recv().await.transpose()
+    }
+}
+
+impl Drop for Answers {
+    fn drop(&mut self) {
+        if !self.inbox.is_closed() {
+            self.inbox.close();
+            self.supervisor.send(Message::ClientLeft);
+        }
+    }
+}
+
+impl Supervisor {
+    pub fn hang_limit(&self) -> Duration {
+        *self.hang.borrow()
+    }
+
+    pub fn tell(&self, event: Event) {
+        self.send(Message::Event(event));
+    }
+
+    /// Returns once the model is loaded and has accepted the task, so that every refusal comes
+    /// before a stream begins. Gives the prompt's tokens too.
+    pub async fn submit(&self, model: String, task: Task) -> Result<(u32, Answers), ApiError> {
+        let (sender, inbox) = mpsc::unbounded_channel();
+        self.send(Message::Request(model, Box::new(task), sender));
+        let supervisor = self.clone();
+        let mut answers = Answers { inbox, supervisor };
+        match answers.next().await? {
+            Some(Answer::Accepted { prompt_tokens }) => Ok((prompt_tokens, answers)),
+            Some(_) => Err(ApiError::failed("the model's worker answered out of order")),
+            None => Err(Denial::Stopping.into()),
+        }
+    }
+
+    /// Finds another worker for a request whose own has ended, for this cause, before it began.
+    pub fn retry(&self, mut request: PendingRequest, cause: &str) {
+        (request.ticket, request.returned_for) = (None, Some(cause.into()));
+        self.send(Message::Retry(request));
+    }
+
+    pub fn new_ticket(&self) -> TicketGuard {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        TicketGuard(Ticket(NEXT.fetch_add(1, Ordering::Relaxed)), self.clone())
+    }
+
+    /// Dropping the future withdraws the question. A model stays loaded until the guard is dropped.
+    pub async fn ask(&self, ask: Ask) -> Result<(Reply, TicketGuard), Denial> {
+        let guard = self.new_ticket();
+        let reply = self
+            .call(|caller| Message::Ask(guard.0, ask, caller))
+            .await?;
+        Ok((reply, guard))
+    }
+
+    pub async fn reconfigure(
+        &self,
+        config: Config,
+        unaffected: Vec<WorkerId>,
+    ) -> Result<Reconfigured, Denial> {
+        self.call(|caller| Message::Reconfigure(Box::new(config), unaffected, caller))
+            .await
+    }
+
+    /// Reads the core's state, as it is after everything that it has been told so far.
+    pub async fn look<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Core) -> T + Send + 'static,
+    ) -> Result<T, Denial> {
+        self.call(|caller| Message::Look(Box::new(|core| drop(caller.send(Ok(look(core)))))))
+            .await
+    }
+
+    /// Tells the core what the store holds now.
+    pub async fn read_store(&self, store: &Store) {
+        // One reading at a time, so that an older one never follows a newer.
+        static TURN: Mutex<()> = Mutex::new(());
+        let (supervisor, store) = (self.clone(), store.clone());
+        let read = move || {
+            let _turn = TURN.lock();
+            let readable = (store.list().into_iter())
+                .filter_map(|model| model.inspect_err(|error| tracing::warn!("{error}")).ok());
+            supervisor.tell(Event::Pulled(
+                readable.map(|model| (model.name, model.path)).collect(),
+            ));
+        };
+        let _ = tokio::task::spawn_blocking(read).await;
+    }
+
+    async fn call<T>(&self, message: impl FnOnce(Caller<T>) -> Message) -> Result<T, Denial> {
+        let (caller, outcome) = oneshot::channel();
+        self.send(message(caller));
+        outcome.await.map_err(|_| Denial::Stopping)?
+    }
+
+    fn send(&self, message: Message) {
+        // Once the core has stopped, dropping the message tells whoever waits for a reply.
+        let _ = self.inbox.send(message);
+    }
+}

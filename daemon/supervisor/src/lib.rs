@@ -1,0 +1,22 @@
+//! The supervisor: the daemon around the core. It owns the sockets, the children and the reloads.
+
+#![forbid(unsafe_code)]
+
+mod children;
+mod config_watch;
+mod daemon;
+mod driver;
+mod handle;
+mod host;
+mod http;
+mod listeners;
+mod loaded_list;
+mod metrics;
+mod pending;
+mod preview;
+mod reload;
+mod service;
+
+pub use daemon::run;
+pub use host::read_limits;
+pub use listeners::activated;

@@ -1,0 +1,7 @@
+//! What is counted for `/metrics`. Figures that `ctl status` has are taken from there when scraped.
+
+mod meters;
+mod scrape;
+
+pub use meters::{Metrics, ModelMeters, RequestMeter};
+pub use scrape::CONTENT_TYPE;

@@ -1,0 +1,91 @@
+//! A client's request, from its arrival until its last answer.
+
+use berth_api::Denial;
+use berth_protocol::{Answer, RequestError, Task};
+use berth_translations::ApiError;
+use tokio::sync::mpsc;
+
+use crate::metrics::RequestMeter;
+
+pub type AnswerSender = mpsc::UnboundedSender<Result<Answer, ApiError>>;
+
+/// The driver holds it until the core grants a worker, and then that worker's connection does. If
+/// the worker ends before it has begun on the request, the request goes back to the driver.
+pub struct PendingRequest {
+    pub model: String,
+    /// As the client sent it. Kept until a worker begins on it.
+    pub task: Option<Box<Task>>,
+    pub meter: RequestMeter,
+    /// Keeps its place in the core. It goes with the worker's last answer and not when the client
+    /// has read that, so a client that stops reading holds nothing but its own answer.
+    pub ticket: Option<Box<dyn Send + Sync>>,
+    /// A worker has ended while it was reading this request.
+    pub is_suspect: bool,
+    /// Why its last worker gave it back.
+    pub returned_for: Option<String>,
+    is_accepted: bool,
+    /// Gone once the request is over.
+    answers: Option<AnswerSender>,
+}
+
+impl PendingRequest {
+    pub fn new(model: String, task: Box<Task>, meter: RequestMeter, answers: AnswerSender) -> Self {
+        Self {
+            model,
+            task: Some(task),
+            meter,
+            ticket: None,
+            is_suspect: false,
+            returned_for: None,
+            is_accepted: false,
+            answers: Some(answers),
+        }
+    }
+
+    /// Whether it is not over, and its client is still there.
+    pub fn is_open(&self) -> bool {
+        (self.answers.as_ref()).is_some_and(|answers| !answers.is_closed())
+    }
+
+    pub fn answer(&mut self, answer: Result<Answer, RequestError>) {
+        self.meter.hear(&answer);
+        match answer {
+            // A second worker accepts it again.
+            Ok(Answer::Accepted { .. }) if std::mem::replace(&mut self.is_accepted, true) => {}
+            Ok(Answer::Accepted { .. } | Answer::Piece { .. }) => {
+                (self.answers.as_ref()).inspect(|to| drop(to.send(answer.map_err(Into::into))));
+            }
+            last => self.end(last.map_err(Into::into)),
+        }
+    }
+
+    /// Ends it for the cause that its worker has ended for.
+    pub fn fail(&mut self, cause: &str) {
+        let failure = format!("{} stopped answering: {cause}", self.model);
+        self.answer(Err(RequestError::Failed(failure)));
+    }
+
+    pub fn deny(&mut self, denial: Denial) {
+        self.meter.deny(&denial);
+        match (self.returned_for.take(), denial.to_string()) {
+            (None, _) => self.end(Err(denial.into())),
+            (Some(cause), text) if text.contains(&cause) => self.end(Err(ApiError::failed(text))),
+            (Some(cause), text) => self.fail(&format!("{cause}\n{text}")),
+        }
+    }
+
+    /// The ticket goes first, so that a client's next request never counts against this one.
+    fn end(&mut self, last: Result<Answer, ApiError>) {
+        self.ticket = None;
+        self.answers.take().inspect(|to| drop(to.send(last)));
+    }
+}
+
+impl Drop for PendingRequest {
+    fn drop(&mut self) {
+        // Only a driver that has stopped lets go of such a one.
+        if self.is_open() {
+            self.deny(Denial::Stopping);
+        }
+    }
+}

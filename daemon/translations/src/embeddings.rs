@@ -1,0 +1,98 @@
+//! OpenAI's embeddings API.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use berth_protocol::{Answer, Input, Piece, Task};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{ApiError, Fields, reading};
+
+const MOST_INPUTS: usize = 2048;
+
+/// Typed, because millions of numbers would take many times their size as JSON values.
+#[derive(Serialize)]
+pub struct List {
+    object: &'static str,
+    data: Vec<Embedding>,
+    pub model: String,
+    usage: Value,
+    #[serde(skip)]
+    encode: fn(Vec<f32>) -> Encoded,
+}
+
+#[derive(Serialize)]
+struct Embedding {
+    object: &'static str,
+    index: u32,
+    embedding: Encoded,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Encoded {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+/// Gives the task, and the reply that its answers go into.
+pub fn parse(mut fields: Fields) -> Result<(Task, List), ApiError> {
+    let model = reading::model(&mut fields)?;
+    let task = Task::Embed {
+        inputs: inputs(&mut fields)?,
+        dimensions: fields.whole("dimensions", 1..=u32::MAX)?,
+    };
+    let encode = match fields.word("encoding_format", &["float", "base64"])? {
+        Some("base64") => base64,
+        _ => Encoded::Floats,
+    };
+    fields.finish(&["user"])?;
+    let list = List {
+        object: "list",
+        data: Vec::new(),
+        model,
+        usage: Value::Null,
+        encode,
+    };
+    Ok((task, list))
+}
+
+impl List {
+    pub fn add(&mut self, answer: Answer) {
+        match answer {
+            Answer::Piece {
+                choice,
+                piece: Piece::Embedding(values),
+            } => self.data.push(Embedding {
+                object: "embedding",
+                index: choice,
+                embedding: (self.encode)(values),
+            }),
+            Answer::Done { usage } => {
+                self.data.sort_by_key(|embedding| embedding.index);
+                self.usage = json!({ "prompt_tokens": usage.prompt, "total_tokens": usage.prompt });
+            }
+            Answer::Accepted { .. } | Answer::Piece { .. } => {}
+        }
+    }
+}
+
+fn inputs(fields: &mut Fields) -> Result<Vec<Input>, ApiError> {
+    let inputs = reading::inputs(fields, "input")?;
+    if inputs.len() > MOST_INPUTS {
+        let problem = format!("has {} items, and the limit is {MOST_INPUTS}", inputs.len());
+        return Err(fields.fault("input", &problem));
+    }
+    let is_empty = |input: &Input| match input {
+        Input::Text(text) => text.is_empty(),
+        Input::Tokens(tokens) => tokens.is_empty(),
+    };
+    match inputs.iter().position(is_empty) {
+        Some(index) => Err(fields.fault(&format!("input[{index}]"), "is empty. Leave it out")),
+        None => Ok(inputs),
+    }
+}
+
+fn base64(values: Vec<f32>) -> Encoded {
+    let bytes: Vec<_> = values.into_iter().flat_map(f32::to_le_bytes).collect();
+    Encoded::Base64(BASE64_STANDARD.encode(bytes))
+}

@@ -1,0 +1,114 @@
+//! Writes a generation's answers, whole or as a stream, in the words of any API.
+
+pub mod logprobs;
+#[cfg(test)]
+mod properties;
+pub mod transcript;
+
+use std::fmt::{Display, Write};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use berth_protocol::{Answer, Generation};
+use serde_json::Value;
+
+use self::transcript::{Choice, Step, Transcript};
+use crate::ApiError;
+
+/// One API's words for an answer.
+pub trait Writer: Send + 'static {
+    fn whole(&mut self, transcript: &Transcript) -> Value;
+
+    fn begin(&mut self, transcript: &Transcript, events: &mut Events);
+    fn step(&mut self, index: usize, choice: &Choice, step: Step, events: &mut Events);
+    fn end(&mut self, transcript: &Transcript, events: &mut Events);
+    fn fail(&mut self, transcript: &Transcript, error: ApiError, events: &mut Events);
+
+    fn keep_alive(&mut self, _: &Transcript, events: &mut Events) {
+        events.comment();
+    }
+}
+
+/// The text of some server-sent events.
+#[derive(Default)]
+pub struct Events(String);
+
+impl Events {
+    pub fn data(&mut self, data: impl Display) {
+        let _ = write!(self.0, "data: {data}\n\n");
+    }
+
+    /// An event that is named after its `type`.
+    pub fn named(&mut self, data: Value) {
+        let _ = writeln!(
+            self.0,
+            "event: {}",
+            data["type"].as_str().unwrap_or_default()
+        );
+        self.data(data);
+    }
+
+    pub fn comment(&mut self) {
+        self.0.push_str(": waiting\n\n");
+    }
+}
+
+/// A request that has been read.
+pub struct Call<W> {
+    pub model: String,
+    pub generation: Generation,
+    pub stream: bool,
+    pub writer: W,
+}
+
+/// An answer as server-sent events.
+pub struct SseStream<W> {
+    writer: W,
+    transcript: Transcript,
+    unsent: Events,
+}
+
+impl<W: Writer> SseStream<W> {
+    pub fn new(mut writer: W, transcript: Transcript) -> Self {
+        let mut unsent = Events::default();
+        writer.begin(&transcript, &mut unsent);
+        Self {
+            writer,
+            transcript,
+            unsent,
+        }
+    }
+
+    pub fn add(&mut self, answer: Result<Answer, ApiError>) {
+        let (writer, events) = (&mut self.writer, &mut self.unsent);
+        match answer {
+            Ok(answer) => {
+                let is_done = matches!(answer, Answer::Done { .. });
+                let tell =
+                    |index, choice: &Choice, step: Step| writer.step(index, choice, step, events);
+                self.transcript.add(answer, tell);
+                if is_done {
+                    writer.end(&self.transcript, events);
+                }
+            }
+            Err(error) => writer.fail(&self.transcript, error, events),
+        }
+    }
+
+    pub fn keep_alive(&mut self) {
+        self.writer.keep_alive(&self.transcript, &mut self.unsent);
+    }
+
+    /// The events since the last call. Some answers make none.
+    pub fn take(&mut self) -> Option<String> {
+        Some(std::mem::take(&mut self.unsent.0)).filter(|text| !text.is_empty())
+    }
+}
+
+pub fn random_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+pub fn unix_time() -> u64 {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH);
+    now.unwrap_or_default().as_secs()
+}

@@ -1,0 +1,172 @@
+//! Folds a worker's pieces into an answer. A stream tells the steps of this fold, and a whole
+//! answer its result, so the two cannot differ.
+
+use berth_protocol::{Answer, Finish, Piece, TokenLogprobs, TokenUsage};
+
+pub struct Transcript {
+    pub choices: Vec<Choice>,
+    /// Only the prompt's tokens until the answer is done.
+    pub usage: TokenUsage,
+}
+
+#[derive(Default)]
+pub struct Choice {
+    pub parts: Vec<Part>,
+    pub finish: Option<Finish>,
+    pub calls: usize,
+    /// What came after the last call, whose arguments may still grow. A stream cannot go back to
+    /// a part that it has closed.
+    held: Vec<Piece>,
+}
+
+pub struct Part {
+    pub kind: Kind,
+    /// For a call, the JSON text of its arguments.
+    pub text: String,
+    pub logprobs: Vec<TokenLogprobs>,
+    pub state: State,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Kind {
+    Reasoning,
+    Text,
+    Call { id: String, name: String },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Open,
+    Complete,
+    /// The tokens ran out in it.
+    Cut,
+}
+
+/// What has just happened to a choice. The part is always its last.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    Opened(&'a Part),
+    Grew(&'a Part, Growth<'a>),
+    Closed(&'a Part),
+    Finished,
+}
+
+#[derive(Clone, Copy)]
+pub struct Growth<'a> {
+    pub text: &'a str,
+    pub logprobs: &'a [TokenLogprobs],
+}
+
+type Listener<'a> = dyn FnMut(&Choice, Step) + 'a;
+
+impl Transcript {
+    pub fn new(choices: u32, prompt_tokens: u32) -> Self {
+        Self {
+            choices: (0..choices).map(|_| Choice::default()).collect(),
+            usage: TokenUsage {
+                prompt: prompt_tokens,
+                ..TokenUsage::default()
+            },
+        }
+    }
+
+    /// `tell` hears of each step, with the index of its choice.
+    pub fn add(&mut self, answer: Answer, mut tell: impl FnMut(usize, &Choice, Step)) {
+        match answer {
+            Answer::Piece { choice, piece } => {
+                let index = choice as usize;
+                self.choices[index].add(piece, &mut |choice, step| tell(index, choice, step));
+            }
+            Answer::Done { usage } => self.usage = usage,
+            Answer::Accepted { .. } => {}
+        }
+    }
+}
+
+impl Choice {
+    pub fn add(&mut self, piece: Piece, tell: &mut Listener) {
+        match piece {
+            Piece::Reasoning(_) | Piece::Text { .. } if self.is_in_call() => self.held.push(piece),
+            Piece::Reasoning(_) | Piece::Text { .. } => self.add_prose(piece, tell),
+            Piece::Call { id, name } => {
+                self.release_held(tell);
+                self.close(State::Complete, tell);
+                self.calls += 1;
+                self.open(Kind::Call { id, name }, tell);
+            }
+            Piece::Arguments(text) => self.grow(&text, &[], tell),
+            Piece::Finish(finish) => {
+                self.release_held(tell);
+                let cut = finish == Finish::Length;
+                self.close(if cut { State::Cut } else { State::Complete }, tell);
+                self.finish = Some(finish);
+                tell(self, Step::Finished);
+            }
+            Piece::Embedding(_) => {}
+        }
+    }
+
+    /// The text of all parts of one kind.
+    pub fn joined(&self, kind: &Kind) -> String {
+        let parts = self.parts.iter().filter(|part| part.kind == *kind);
+        parts.map(|part| part.text.as_str()).collect()
+    }
+
+    fn is_in_call(&self) -> bool {
+        let last = self.parts.last();
+        last.is_some_and(|part| matches!(part.kind, Kind::Call { .. }))
+    }
+
+    fn release_held(&mut self, tell: &mut Listener) {
+        for piece in std::mem::take(&mut self.held) {
+            self.add_prose(piece, tell);
+        }
+    }
+
+    fn add_prose(&mut self, piece: Piece, tell: &mut Listener) {
+        let (kind, text, logprobs) = match piece {
+            Piece::Reasoning(text) => (Kind::Reasoning, text, Vec::new()),
+            Piece::Text { text, logprobs } => (Kind::Text, text, logprobs),
+            _ => return,
+        };
+        if self.parts.last().is_none_or(|part| part.kind != kind) {
+            self.close(State::Complete, tell);
+            self.open(kind, tell);
+        }
+        self.grow(&text, &logprobs, tell);
+    }
+
+    fn open(&mut self, kind: Kind, tell: &mut Listener) {
+        self.parts.push(Part {
+            kind,
+            text: String::new(),
+            logprobs: Vec::new(),
+            state: State::Open,
+        });
+        tell(self, Step::Opened(&self.parts[self.parts.len() - 1]));
+    }
+
+    fn grow(&mut self, text: &str, logprobs: &[TokenLogprobs], tell: &mut Listener) {
+        let Some(last) = self.parts.len().checked_sub(1) else {
+            return;
+        };
+        self.parts[last].text.push_str(text);
+        self.parts[last].logprobs.extend_from_slice(logprobs);
+        tell(
+            self,
+            Step::Grew(&self.parts[last], Growth { text, logprobs }),
+        );
+    }
+
+    fn close(&mut self, state: State, tell: &mut Listener) {
+        let Some(last) = self.parts.len().checked_sub(1) else {
+            return;
+        };
+        // Clients parse the arguments even of a tool that takes none.
+        if self.is_in_call() && state == State::Complete && self.parts[last].text.is_empty() {
+            self.grow("{}", &[], tell);
+        }
+        self.parts[last].state = state;
+        tell(self, Step::Closed(&self.parts[last]));
+    }
+}

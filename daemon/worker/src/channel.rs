@@ -1,0 +1,86 @@
+//! The child's end of its socket to the supervisor.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use berth_protocol::Event;
+use nix::poll::{PollFd, PollFlags, poll};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub struct Inbox(BufReader<UnixStream>);
+
+#[derive(Clone)]
+pub struct Outbox {
+    socket: Arc<UnixStream>,
+    /// Held for a whole line.
+    turn: Arc<Mutex<()>>,
+}
+
+pub fn open() -> io::Result<(Inbox, Outbox)> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    Ok((
+        Inbox(BufReader::new(socket.try_clone()?)),
+        Outbox {
+            socket: Arc::new(socket),
+            turn: Arc::default(),
+        },
+    ))
+}
+
+/// Ends the process without running exit handlers, since other threads
+/// may be inside the engine.
+fn vanish() -> ! {
+    let _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL);
+    std::process::abort()
+}
+
+impl Inbox {
+    /// Ends the process when the socket closes.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> T {
+        let mut line = Vec::new();
+        if !matches!(self.0.read_until(b'\n', &mut line), Ok(1..)) {
+            vanish();
+        }
+        serde_json::from_slice(&line).unwrap_or_else(|error| {
+            // The error's text could quote a prompt.
+            tracing::error!(
+                "the supervisor sent a line that is wrong at column {}",
+                error.column()
+            );
+            vanish()
+        })
+    }
+}
+
+impl Outbox {
+    /// Ends the process when the socket has closed.
+    pub fn send(&self, message: &impl Serialize) {
+        let mut line = serde_json::to_vec(message).expect("the protocol's types serialise");
+        line.push(b'\n');
+        let _turn = self.turn.lock();
+        if self.socket.as_ref().write_all(&line).is_err() {
+            vanish();
+        }
+    }
+
+    /// Sends a worker's event. A failure ends the process, from whichever thread it comes.
+    pub fn report(&self, event: Event) {
+        self.send(&event);
+        if let Event::Failed(_) = event {
+            vanish();
+        }
+    }
+
+    /// Waits this long, and ends the process if the socket closes.
+    pub fn watch(&self, time: Duration) {
+        // A hang-up is reported unasked.
+        let mut socket = [PollFd::new(self.socket.as_fd(), PollFlags::empty())];
+        if poll(&mut socket, time.as_millis() as u16) == Ok(1) {
+            vanish();
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A child's `main`: reads its job and does it.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use serde::Serialize;
+
+use crate::channel::{self, Outbox};
+use crate::{heartbeat, load, probe, pull, serve, survey};
+use berth_protocol::{Event, Job, Reply};
+
+pub fn run_child() -> ExitCode {
+    // A terminal signals the whole process group, but it is for the supervisor to drain and stop us.
+    let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGHUP]).thread_block();
+    // A panic on any thread must end the child, or its requests would wait for ever.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+
+    let (mut inbox, outbox) = match channel::open() {
+        Ok(channel) => channel,
+        Err(error) => {
+            tracing::error!("no socket to the supervisor: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let job = inbox.receive();
+    let (beats, progress) = (outbox.clone(), Reply::<()>::Progress(()));
+    match &job {
+        Job::Survey(_) | Job::CheckTokenizer(_) => heartbeat::start(None, beats, Some(progress)),
+        Job::Check(_, placement) => heartbeat::start(Some(placement), beats, Some(progress)),
+        Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
+        Job::Serve(load) => {
+            let _ = prctl::set_name(c"berthd-worker");
+            heartbeat::start(Some(&load.placement), beats, Some(Event::Pulse));
+        }
+    }
+    match job {
+        Job::Probe { remote } => answer(&outbox, probe::probe(remote.as_deref())),
+        Job::Survey(spec) => answer(&outbox, survey::survey(&spec)),
+        Job::CheckTokenizer(spec) => answer(&outbox, load::check_tokenizer(&spec)),
+        Job::Check(spec, placement) => answer(&outbox, load::check(&spec, &placement)),
+        Job::Pull { state_dir, request } => {
+            let progress = |progress| outbox.send(&Reply::<(), _>::Progress(progress));
+            answer(&outbox, pull::pull(&state_dir, &request, progress))
+        }
+        Job::Serve(load) => match serve::serve(&load, inbox, &outbox) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => {
+                outbox.send(&Event::Failed(error.to_string()));
+                ExitCode::FAILURE
+            }
+        },
+    }
+}
+
+fn answer<T: Serialize, E: Display>(outbox: &Outbox, outcome: Result<T, E>) -> ExitCode {
+    let (reply, code): (Reply<T>, _) = match outcome {
+        Ok(value) => (Reply::Done(value), ExitCode::SUCCESS),
+        Err(error) => (Reply::Failed(error.to_string()), ExitCode::FAILURE),
+    };
+    outbox.send(&reply);
+    code
+}

@@ -1,0 +1,23 @@
+//! Loads that read no weight.
+
+use berth_ggml::{LoadMode, Model};
+use berth_plan::{Placement, Usage};
+use berth_protocol::{HostKernels, ModelParts, ModelSpec};
+use berth_store::ModelFiles;
+
+use super::part::ModelPart;
+use super::usage;
+use crate::Error;
+
+/// What the placement would take, on the real devices.
+pub fn check(spec: &ModelSpec, placement: &Placement) -> Result<Usage, Error> {
+    let (ModelParts { main }, mode) = (&spec.parts, LoadMode::DryRun);
+    let main = ModelPart::load(main, placement, mode, HostKernels::Ggml, &mut |_| {})?;
+    let held = berth_experts::dry_run(main.adapters, &main.model, &main.sites())?;
+    Ok(usage::measure(&main, &main.context(1)?, &held))
+}
+
+pub fn check_tokenizer(spec: &ModelSpec) -> Result<(), Error> {
+    let files = ModelFiles::open(&spec.parts.main)?;
+    Ok(Model::check_tokenizer(files.path())?)
+}

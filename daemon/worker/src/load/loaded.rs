@@ -1,0 +1,115 @@
+//! A model that can run steps: the one owner of its parts' weights, the executor and the contexts.
+
+use std::sync::Arc;
+
+use berth_experts::{Executor, Options, PinInbox};
+use berth_ggml::{Batch, Context, LoadMode, Model};
+use berth_pin::Backing;
+use berth_plan::Usage;
+use berth_protocol::{Load, ModelParts};
+use berth_scheduler::{Memory, Output, StepKind};
+
+use super::file_guard::FileGuard;
+use super::options::most;
+use super::part::ModelPart;
+use super::usage;
+use crate::{Error, cores};
+
+/// The engine's share of the progress bar; the executor has the rest.
+const ENGINE_SHARE: f32 = 0.7;
+
+pub struct LoadedModel {
+    executor: Executor,
+    context: Context,
+    main: ModelPart,
+    guard: FileGuard,
+}
+
+impl LoadedModel {
+    /// `progress` gets the share loaded, from 0 to 1.
+    pub fn load(
+        load: &Load,
+        pin_inbox: PinInbox,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Self, Error> {
+        let (spec, ModelParts { main }) = (&load.spec, &load.spec.parts);
+        let threads = spec.threads.unwrap_or_else(cores);
+        let (mode, backing) = match spec.wishes.mmap {
+            true => (LoadMode::Map, Backing::File),
+            false => (LoadMode::Copy, Backing::Anonymous),
+        };
+        let of_engine = &mut |share| progress(share * ENGINE_SHARE);
+        let main = ModelPart::load(main, &load.placement, mode, spec.kernels, of_engine)?;
+        let (context, key) = (main.context(threads)?, main.files.content_key()?);
+        let options = Options {
+            sites: main.sites(),
+            threads,
+            host_scratch: load.placement.host_scratch,
+            experts_used: most(&main.files, "expert_used_count"),
+            backing,
+            engine_pins: usage::engine_pins(&main, &context),
+            pin_inbox,
+            heat_file: (load.heat_dir.as_ref()).map(|folder| folder.join(format!("{key}.json"))),
+        };
+        let of_executor = &mut |share| progress(ENGINE_SHARE + share * (1.0 - ENGINE_SHARE));
+        Ok(Self {
+            executor: Executor::start(main.adapters, &main.model, options, of_executor)?,
+            context,
+            guard: FileGuard::new(&main.files, spec.wishes.mmap.then_some(key)),
+            main,
+        })
+    }
+
+    /// The main part's, for its tokenizer and its template.
+    pub fn weights(&self) -> &Arc<Model> {
+        &self.main.model
+    }
+
+    /// For the last step's outputs.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub fn executor(&self) -> &Executor {
+        &self.executor
+    }
+
+    pub fn usage(&self) -> Usage {
+        usage::measure(&self.main, &self.context, self.executor.held())
+    }
+
+    pub fn step(&mut self, batch: Batch, kind: StepKind, output: Output) -> Result<(), Error> {
+        self.executor.step(kind, || match output {
+            Output::Logits => self.context.step(batch),
+            Output::Embedding => self.context.embed(batch),
+        })?;
+        berth_ggml::note_progress();
+        self.guard.check_now_and_then()
+    }
+
+    /// No step is due for now.
+    pub fn rest(&mut self) {
+        self.executor.rest();
+    }
+
+    /// Fails if a file has been written over.
+    pub fn check_files(&mut self) -> Result<(), Error> {
+        self.guard.check()
+    }
+}
+
+impl Memory for LoadedModel {
+    /// The next token has to find its whole window, and any state at least the token before it.
+    fn can_keep(&self, sequence: u32, keep: usize) -> bool {
+        let needed = keep.saturating_sub(self.main.model.window().max(1) as usize);
+        (self.context.oldest_position(sequence)).is_some_and(|oldest| oldest <= needed)
+    }
+
+    fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
+        if keep > 0 && self.context.remove_from(sequence, keep) {
+            return keep;
+        }
+        self.context.remove_from(sequence, 0);
+        0
+    }
+}

@@ -1,0 +1,64 @@
+//! The planner's words, in the engine's.
+
+use berth_ggml::{
+    BlankVocabulary, CacheType, ContextOptions, Device, LoadMode, Model, ModelOptions, StandIn,
+};
+use berth_plan::{ContextShape, DeviceAddress, KvType};
+use berth_store::ModelFiles;
+use berth_store::gguf::Value;
+
+use crate::Error;
+
+pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device, Error> {
+    match address {
+        DeviceAddress::Remote(endpoint) => Ok(Device::remote(endpoint)?),
+        DeviceAddress::StandIn => Ok(StandIn::new(label).device()),
+        DeviceAddress::Local { name, pci } => (Device::local().into_iter())
+            .find(|device| {
+                device.name() == *name && (pci.is_none() || device.pci_address() == *pci)
+            })
+            .ok_or_else(|| Error::NoDevice(label.to_owned())),
+    }
+}
+
+/// For a dry run on the host. It leaves the tokenizer to [`Model::check_tokenizer`], unless the
+/// header lacks its tokens, of which the engine then says what is wrong.
+pub(crate) fn dry_run_options(files: &ModelFiles) -> ModelOptions {
+    let known = files.metadata().architecture().zip(files.vocabulary());
+    ModelOptions {
+        mode: LoadMode::DryRun,
+        blank_vocabulary: known.map(|(architecture, tokens)| BlankVocabulary {
+            architecture: architecture.to_owned(),
+            tokens: tokens as u32,
+        }),
+        ..ModelOptions::default()
+    }
+}
+
+pub(crate) fn context_options(model: &Model, shape: ContextShape, threads: u32) -> ContextOptions {
+    ContextOptions {
+        context: shape.context,
+        sequences: shape.parallel,
+        batch: shape.batch,
+        outputs: shape.outputs(model.takes_whole_inputs()) as u32,
+        cache: cache_type(shape.kv),
+        threads,
+    }
+}
+
+pub(crate) fn cache_type(kv: KvType) -> CacheType {
+    match kv {
+        KvType::F16 => CacheType::F16,
+        KvType::Q8_0 => CacheType::Q8_0,
+        KvType::Q4_0 => CacheType::Q4_0,
+    }
+}
+
+/// A number in the header, or the largest where each layer has its own.
+pub(crate) fn most(files: &ModelFiles, key: &str) -> u32 {
+    let number = match files.metadata().of_architecture(key) {
+        Some(Value::Array(by_layer)) => by_layer.iter().filter_map(Value::as_u64).max(),
+        value => value.and_then(Value::as_u64),
+    };
+    number.unwrap_or(0) as u32
+}

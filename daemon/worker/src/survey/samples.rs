@@ -1,0 +1,107 @@
+//! Measures state and compute buffers at a few contexts, between which they grow in a line.
+
+use std::sync::Arc;
+
+use berth_ggml::{Context, Device, Model, Result, StateTensor};
+use berth_plan::{BATCH, Compute, ContextWish, KvType, Sample, Wishes};
+
+use super::devices::StandIns;
+use crate::load::{cache_type, context_options};
+
+/// Even a dry run keeps a record for each token, so longer contexts are read off the line.
+const LONGEST: u32 = 1 << 20;
+
+/// A search for the largest context reads nearly everything off the line anyway.
+const LONGEST_FOR_SEARCH: u32 = 1 << 18;
+
+/// Compute buffers bend where attention overtakes the FFN, so such a search gets one more sample,
+/// at this fraction of the longest.
+const BEND: u32 = 8;
+
+struct Measured {
+    context: u32,
+    state: Vec<StateTensor>,
+    compute: Compute,
+}
+
+pub fn take(
+    model: &Arc<Model>,
+    stand_ins: &StandIns,
+    layers: usize,
+    wishes: &Wishes,
+) -> Result<Vec<Sample>> {
+    let search = wishes.context == ContextWish::Max;
+    let limit = if search { LONGEST_FOR_SEARCH } else { LONGEST };
+    let top = wishes.context.tokens(model.trained_context()).min(limit);
+    let longest = measure(model, stand_ins, wishes, top)?;
+    // A sliding window's cache stops growing at its own length.
+    let rows = longest.state.iter().map(|tensor| tensor.rows);
+    let window = rows.filter(|&rows| rows > BATCH.into()).min();
+    let window = window.filter(|_| model.window() > 0);
+    let mut shorter = vec![BATCH];
+    shorter.extend(window.map(|rows| rows as u32));
+    shorter.extend(search.then_some(top / BEND));
+    shorter.retain(|context| (BATCH..top).contains(context));
+    shorter.sort_unstable();
+    shorter.dedup();
+
+    let mut measured = (shorter.into_iter())
+        .map(|context| measure(model, stand_ins, wishes, context))
+        .collect::<Result<Vec<_>>>()?;
+    measured.push(longest);
+
+    // The other KV types serve only to advise. They are worked out and not run, since the engine
+    // aborts on some combinations, and that must not cost the type that was asked for.
+    let types = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
+    let samples = types.into_iter().flat_map(|kv| {
+        (measured.iter()).filter_map(move |measured| measured.sample(layers, wishes.kv, kv))
+    });
+    Ok(samples.collect())
+}
+
+fn measure(
+    model: &Arc<Model>,
+    stand_ins: &StandIns,
+    wishes: &Wishes,
+    tokens: u32,
+) -> Result<Measured> {
+    let options = context_options(model, wishes.shape(tokens, model.takes_whole_inputs()), 1);
+    let uses = Context::new(model, &options)?.memory_use();
+    let state = stand_ins.layers.take_state();
+    let on = |device: Device| {
+        let ours = uses
+            .iter()
+            .filter(|u| u.buffer_type == device.buffer_type());
+        ours.map(|used| used.compute + used.state).sum::<u64>()
+    };
+    // State whose layer is unknown counts as compute, so that every device keeps room for it.
+    let in_layers: u64 = state.iter().map(StateTensor::bytes).sum();
+    let experts = on(stand_ins.experts.device());
+    let compute = Compute {
+        layers: (on(stand_ins.layers.device()).saturating_sub(in_layers)).max(experts),
+        output: on(stand_ins.output.device()),
+        experts,
+        inputs: on(Device::cpu()?),
+    };
+    Ok(Measured {
+        context: tokens,
+        state,
+        compute,
+    })
+}
+
+impl Measured {
+    fn sample(&self, layers: usize, measured: KvType, kv: KvType) -> Option<Sample> {
+        let mut state = vec![0; layers + 1];
+        for tensor in &self.state {
+            let tensor = tensor.retyped(cache_type(measured), cache_type(kv))?;
+            state[tensor.layer.min(layers)] += tensor.bytes();
+        }
+        Some(Sample {
+            context: self.context,
+            kv,
+            state,
+            compute: self.compute,
+        })
+    }
+}
