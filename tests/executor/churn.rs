@@ -76,7 +76,7 @@ fn saved_heat_gives_a_warm_start_and_a_frozen_cache_stays_put() {
     let (placement, folder) = (cached(&model, &lent, 0), tempfile::tempdir().unwrap());
     let run = |frozen| {
         let mut load = load(&model.path, &placement);
-        (load.tuning.frozen, load.heat_dir) = (frozen, Some(folder.path().into()));
+        (load.live.frozen, load.heat_dir) = (frozen, Some(folder.path().into()));
         let mut loaded = start(&load);
         script.run(&mut loaded, |_| {});
         loaded.executor().counts()
@@ -99,14 +99,14 @@ fn steps_and_their_figures_never_wait_for_the_thread_that_has_the_pins() {
     let load = load(&model.path, &cached(&model, &lent, 0));
     let ((send_stalled, stalled), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     // As a disk or a device might keep it.
-    let (pins, pin_inbox) = PinControl::new(load.tuning, move |event| {
-        if let Event::Tuned(_) = event {
+    let (pins, pin_inbox) = PinControl::new(load.live, move |event| {
+        if let Event::Updated(_) = event {
             send_stalled.send(()).unwrap();
             let _ = released.recv();
         }
     });
     let mut loaded = LoadedModel::load(&load, pin_inbox, &mut |_| {}).unwrap();
-    pins.tune(load.tuning);
+    pins.update(load.live);
     stalled.recv().unwrap();
 
     let logits = script.run(&mut loaded, |_| {});

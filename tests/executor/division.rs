@@ -61,7 +61,7 @@ fn any_division_is_exact(spec: Spec) {
     for dense in DENSE_CUTS.into_iter().cycle().take(12) {
         let placement = random_division(&model, &lent, dense, &mut random);
         let mut load = load(&model.path, &placement);
-        load.spec.wishes.mmap = random.random_bool(0.75);
+        load.spec.settings.mmap = random.random_bool(0.75);
         let (mut loaded, mut regions) = (start(&load), Vec::<Vec<u64>>::new());
         let logits = script.run(&mut loaded, |loaded| {
             let layers = loaded.executor().take_traffic();

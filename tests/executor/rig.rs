@@ -9,9 +9,9 @@ use berth_ggml::{
     Batch, CacheType, Context, ContextOptions, Conversation, Model, ModelOptions, Template, Token,
 };
 use berth_plan::{
-    ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement, Wishes,
+    ContextSettings, ContextShape, DeviceAddress, DevicePlacement, KvType, PinDemand, Placement,
 };
-use berth_protocol::{HostKernels, Load, ModelParts, ModelSpec, Tuning};
+use berth_protocol::{HostKernels, LiveSettings, Load, ModelParts, ModelSpec};
 use berth_scheduler::{Output, StepKind};
 use berth_store::ModelFiles;
 use berth_test_models::{SLIDING_WINDOW, Spec};
@@ -219,13 +219,13 @@ pub fn load(path: &Path, placement: &Placement) -> Load {
     Load {
         spec: ModelSpec {
             parts: ModelParts { main: path.into() },
-            wishes: Wishes::default(),
+            settings: ContextSettings::default(),
             kernels: HostKernels::Ggml,
             threads: Some(THREADS),
         },
         placement: placement.clone(),
         heat_dir: None,
-        tuning: Tuning {
+        live: LiveSettings {
             lease: 4 * MIB,
             register: true,
             frozen: false,
@@ -235,7 +235,7 @@ pub fn load(path: &Path, placement: &Placement) -> Load {
 
 /// A prefill streams every expert that it can.
 pub fn start(load: &Load) -> LoadedModel {
-    let (_, pin_inbox) = PinControl::new(load.tuning, drop);
+    let (_, pin_inbox) = PinControl::new(load.live, drop);
     let model = LoadedModel::load(load, pin_inbox, &mut |_| {}).unwrap();
     model.executor().set_streaming(Streaming::Always);
     model

@@ -13,7 +13,7 @@ pub use kernels::{Fallback, KernelUse, Repack, WeightPart};
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan, ranges_text, size_text};
 pub use pull::{HubEnv, PullProgress, PullRequest, StoredModel};
-pub use rejection::Denial;
+pub use rejection::Rejection;
 pub use status::{
     CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
     Status,

@@ -1,6 +1,6 @@
 /// Why the supervisor turns a caller away.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Denial {
+pub enum Rejection {
     #[error("no model is named {name:?}. {hint}")]
     Unknown { name: String, hint: String },
     #[error("{model} has {limit} requests already. Try again soon, or raise `limits.queue`")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_plan::{DeviceId, HOST};
-use berth_protocol::PULSE;
+use berth_protocol::HEARTBEAT_INTERVAL;
 use serde::Deserialize;
 
 use super::clients::{self, Listen};
@@ -18,7 +18,7 @@ use super::{Config, ConfigError, DeviceConfig, Hardware, Limits, ModelConfig, So
 
 pub const DEFAULT_PIN_CAP: Amount = Amount::Percent(25.0);
 pub const DEFAULT_HOST_BUDGET: Amount = Amount::Percent(90.0);
-const SHORTEST_HANG: Duration = PULSE.saturating_mul(4);
+const SHORTEST_HANG: Duration = HEARTBEAT_INTERVAL.saturating_mul(4);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]

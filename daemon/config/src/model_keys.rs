@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use berth_plan::{ContextWish, KvType, Wishes};
+use berth_plan::{ContextLength, ContextSettings, KvType};
 use berth_protocol::{HostKernels, ModelParts, ModelSpec, Sampling};
 use serde::{Deserialize, Deserializer};
 
@@ -12,7 +12,7 @@ use super::clients::{self, RequestDefaults};
 use super::layers::Fault;
 use super::policy_keys::{Heat, PolicyKeys};
 use super::values::{Count, Number, Time, Whole, parsed};
-use super::{Config, Hardware, LoadMode, ModelConfig, Pinning, Setup, Source, context_wish};
+use super::{Config, Hardware, LoadMode, ModelConfig, Pinning, Setup, Source, context_length};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as [models.NAME]")]
@@ -20,7 +20,7 @@ pub struct ModelKeys {
     pub path: PathBuf,
     pub policy: Option<String>,
     #[serde(default, deserialize_with = "context")]
-    context: ContextWish,
+    context: ContextLength,
     /// The engine has room for this many sequences.
     parallel: Option<Count<256>>,
     kv: Option<KvType>,
@@ -42,8 +42,8 @@ pub struct ModelKeys {
     frequency_penalty: Option<Number>,
 }
 
-fn context<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ContextWish, D::Error> {
-    parsed(deserializer).map(context_wish)
+fn context<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ContextLength, D::Error> {
+    parsed(deserializer).map(context_length)
 }
 
 impl ModelKeys {
@@ -53,7 +53,7 @@ impl ModelKeys {
         policy_keys: &PolicyKeys,
         hardware: &Hardware,
     ) -> ModelConfig {
-        let default = Wishes::default();
+        let default = ContextSettings::default();
         let mut policy = policy_keys.policy();
         ModelConfig {
             pinning: Pinning {
@@ -64,7 +64,7 @@ impl ModelKeys {
             setup: Setup {
                 spec: ModelSpec {
                     parts: ModelParts { main: path },
-                    wishes: Wishes {
+                    settings: ContextSettings {
                         context: self.context,
                         parallel: self.parallel.map_or(default.parallel, |count| count.0),
                         kv: self.kv.unwrap_or(default.kv),

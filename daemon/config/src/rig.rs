@@ -82,8 +82,8 @@ impl DeviceKeys {
             Some(DeviceId::Remote(endpoint)) => {
                 (DeviceAddress::Remote(endpoint), DeviceKind::Remote)
             }
-            _ if self.unified => (DeviceAddress::StandIn, DeviceKind::Integrated),
-            _ => (DeviceAddress::StandIn, DeviceKind::Discrete),
+            _ if self.unified => (DeviceAddress::Dummy, DeviceKind::Integrated),
+            _ => (DeviceAddress::Dummy, DeviceKind::Discrete),
         };
         let Size(memory) = self.memory;
         let budget = device_budget(memory, 0, self.budget.map(|budget| budget.of(memory)));

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_plan::{ContextWish, DeviceId, Policy};
-use berth_protocol::{ModelSpec, Tuning};
+use berth_plan::{ContextLength, DeviceId, Policy};
+use berth_protocol::{LiveSettings, ModelSpec};
 use serde::Deserialize;
 
 use crate::clients::{Listen, RequestDefaults};
@@ -92,8 +92,8 @@ pub enum LoadMode {
 }
 
 impl Pinning {
-    pub fn tuning(&self, lease: u64) -> Tuning {
-        Tuning {
+    pub fn live_settings(&self, lease: u64) -> LiveSettings {
+        LiveSettings {
             lease,
             register: self.register,
             frozen: self.frozen,
@@ -140,9 +140,9 @@ impl Setup {
     }
 }
 
-pub fn context_wish(context: berth_api::control::Context) -> ContextWish {
+pub fn context_length(context: berth_api::control::Context) -> ContextLength {
     match context {
-        berth_api::control::Context::Tokens(tokens) => ContextWish::Tokens(tokens),
-        berth_api::control::Context::Max => ContextWish::Max,
+        berth_api::control::Context::Tokens(tokens) => ContextLength::Tokens(tokens),
+        berth_api::control::Context::Max => ContextLength::Max,
     }
 }

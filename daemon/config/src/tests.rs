@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_api::control::RigFile;
 use berth_api::folders::Folders;
-use berth_plan::{ContextWish, KvType, Policy, Strategy, Wishes};
+use berth_plan::{ContextLength, ContextSettings, KvType, Policy, Strategy};
 use berth_protocol::{HostKernels, ModelParts, ModelSpec};
 use tempfile::TempDir;
 
@@ -114,8 +114,8 @@ fn every_key_is_read() {
                 parts: ModelParts {
                     main: "/etc/berth/models/qwen.gguf".into(),
                 },
-                wishes: Wishes {
-                    context: ContextWish::Max,
+                settings: ContextSettings {
+                    context: ContextLength::Max,
                     parallel: 2,
                     kv: KvType::Q8_0,
                     mmap: false,
@@ -281,9 +281,9 @@ fn later_layers_win_key_by_key() {
     assert_eq!(config.pin_cap, Amount::Percent(10.0));
     assert_eq!(
         (
-            setup.spec.wishes.parallel,
+            setup.spec.settings.parallel,
             setup.spec.threads,
-            setup.spec.wishes.mmap
+            setup.spec.settings.mmap
         ),
         (3, Some(2), false)
     );

@@ -8,14 +8,14 @@ use berth_api::Origin;
 use super::model::{Model, Step, Waiter};
 use super::state::Settling;
 use super::{Action, Ask, Core, Reply, Ticket};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::{LoadMode, suggest};
 
 impl Core {
     /// Gives the error, where that is known at once.
-    pub(super) fn ask(&mut self, ticket: Ticket, ask: Ask) -> Result<(), Denial> {
+    pub(super) fn ask(&mut self, ticket: Ticket, ask: Ask) -> Result<(), Rejection> {
         if self.is_stopping() {
-            return Err(Denial::Stopping);
+            return Err(Rejection::Stopping);
         }
         match ask {
             Ask::Answer { model } => self.enqueue(ticket, &model, false)?,
@@ -36,33 +36,33 @@ impl Core {
         Ok(())
     }
 
-    pub fn unknown(&self, name: &str) -> Denial {
+    pub fn unknown(&self, name: &str) -> Rejection {
         let known: Vec<_> = self.known_models().map(|(name, _)| name).collect();
         let hint = match known.len() {
             0 => "Fetch one with `ctl pull`, or add one to the config".into(),
             _ => suggest(name, &known),
         };
         // A client may send anything as a name.
-        Denial::Unknown {
+        Rejection::Unknown {
             name: name.chars().take(200).collect(),
             hint,
         }
     }
 
-    fn enqueue(&mut self, ticket: Ticket, name: &str, is_operator: bool) -> Result<(), Denial> {
+    fn enqueue(&mut self, ticket: Ticket, name: &str, is_operator: bool) -> Result<(), Rejection> {
         let Some(model) = self.models.get_mut(name).filter(|model| !model.removed) else {
             return Err(self.unknown(name));
         };
         let limit = self.config.limits.queue;
         if !is_operator && model.waiters.len() + model.active() >= limit {
-            return Err(Denial::QueueFull {
+            return Err(Rejection::QueueFull {
                 model: name.into(),
                 limit,
             });
         }
         let is_coming = model.is_loaded() || model.is_needed();
         if !is_operator && model.config.load == LoadMode::Manual && !is_coming {
-            return Err(Denial::Unavailable(format!(
+            return Err(Rejection::Unavailable(format!(
                 "{name} is not loaded, and has load = \"manual\". Run `ctl load {name}`"
             )));
         }
@@ -78,18 +78,18 @@ impl Core {
     }
 
     /// Makes a model of a file that an operator has named by its path.
-    pub(super) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Denial> {
+    pub(super) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Rejection> {
         match self.models.get(name) {
             None => {
                 let model = Model::new(name, self.config.defaults_for(file), Origin::File);
                 self.models.insert(name.into(), model);
                 Ok(())
             }
-            Some(model) if model.removed => Err(Denial::Unavailable(format!(
+            Some(model) if model.removed => Err(Rejection::Unavailable(format!(
                 "an earlier {name} is still unloading. Try again when it is done"
             ))),
             Some(model) if model.config.setup.path() == file => Ok(()),
-            Some(model) => Err(Denial::Failed(format!(
+            Some(model) => Err(Rejection::Failed(format!(
                 "{} would be named {name}, which is the name of {}. Give it another name in the config",
                 file.display(),
                 model.config.setup.path().display(),
@@ -97,12 +97,13 @@ impl Core {
         }
     }
 
-    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<(), Denial> {
+    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<(), Rejection> {
         let Some(model) = self.models.get_mut(name) else {
             return Err(self.unknown(name));
         };
-        let denial = Denial::Unavailable(format!("{name} was unloaded before it could answer"));
-        model.dismiss(&denial, &mut self.actions);
+        let rejection =
+            Rejection::Unavailable(format!("{name} was unloaded before it could answer"));
+        model.dismiss(&rejection, &mut self.actions);
         model.retire("an operator asked for it", &mut self.actions);
         model.failure = None;
         model.removed |= model.origin == Origin::File;
@@ -136,11 +137,12 @@ impl Core {
                 let is_overdue =
                     |waiter: &mut Waiter| self.now >= waiter.since + self.config.limits.wait;
                 for waiter in model.waiters.extract_if(.., is_overdue) {
-                    let denial = Denial::Unavailable(format!(
+                    let rejection = Rejection::Unavailable(format!(
                         "{}. It loads when the device appears",
                         missing.reason
                     ));
-                    self.actions.push(Action::Reply(waiter.ticket, Err(denial)));
+                    self.actions
+                        .push(Action::Reply(waiter.ticket, Err(rejection)));
                 }
             }
         }
@@ -149,9 +151,9 @@ impl Core {
 
 impl Model {
     /// Gives up on loading it, and tells those who wait.
-    pub(super) fn dismiss(&mut self, denial: &Denial, actions: &mut Vec<Action>) {
+    pub(super) fn dismiss(&mut self, rejection: &Rejection, actions: &mut Vec<Action>) {
         let waiters = mem::take(&mut self.waiters).into_iter();
-        actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(denial.clone()))));
+        actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(rejection.clone()))));
         self.wanted = None;
         self.missing = None;
         self.leave_line();

@@ -10,7 +10,7 @@ use berth_plan::{Placement, Survey};
 use super::model::{Model, Want};
 use super::workers::REPLACED;
 use super::{Action, Core, WorkerId};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::{Config, LoadMode, ModelConfig, Setup};
 
 /// A model whose setup a new config would change, and that is loaded or is getting a new worker.
@@ -67,11 +67,11 @@ impl Core {
         &mut self,
         config: Config,
         unaffected: &[WorkerId],
-    ) -> Result<Reconfigured, Denial> {
+    ) -> Result<Reconfigured, Rejection> {
         if self.is_stopping() {
-            return Err(Denial::Stopping);
+            return Err(Rejection::Stopping);
         }
-        self.check_floors(&config).map_err(Denial::Failed)?;
+        self.check_floors(&config).map_err(Rejection::Failed)?;
         let cap = self.host.pin_cap(config.pin_cap);
         let devices_changed = config.hardware.devices != self.config.hardware.devices;
         if devices_changed {
@@ -177,7 +177,7 @@ impl Core {
             if !model.removed && !catalogue.contains_key(name) {
                 model.removed = true;
                 model.dismiss(
-                    &Denial::Unavailable(format!("{name} was removed")),
+                    &Rejection::Unavailable(format!("{name} was removed")),
                     &mut self.actions,
                 );
                 model.retire("it was removed", &mut self.actions);

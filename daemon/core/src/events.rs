@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_plan::{FoundDevice, Placement, Survey, Usage};
-use berth_protocol::{Counts, Load, ModelSpec, PinStats, Tuning};
+use berth_protocol::{Counts, LiveSettings, Load, ModelSpec, PinStats};
 use serde::{Deserialize, Serialize};
 
 /// One caller's business with the core. It gets at most one [`Reply`].
@@ -128,7 +128,7 @@ pub enum Report {
     Loading(f32),
     Ready(Usage),
     Pins(PinStats),
-    Tuned(PinStats),
+    Updated(PinStats),
     Counts(Counts),
     /// It has brought its first request to a good end.
     Answered,
@@ -147,7 +147,7 @@ pub struct Ending {
 
 #[derive(Debug)]
 pub enum Action {
-    Reply(Ticket, Result<Reply, Denial>),
+    Reply(Ticket, Result<Reply, Rejection>),
     /// Read the files' headers and, unless they have this stamp, survey them in a child.
     Survey {
         model: String,
@@ -174,7 +174,7 @@ pub enum Action {
         /// The worker before it has died.
         is_restart: bool,
     },
-    Tune(WorkerId, Tuning),
+    Update(WorkerId, LiveSettings),
     /// Store this list, in the order of loading.
     Remember(Vec<Remembered>),
     /// Requests that still run fail with `cause`.

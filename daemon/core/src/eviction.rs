@@ -50,14 +50,14 @@ impl Core {
             margins,
         };
         let (alone, everyone) = (applicant.alone(&self.ledger)?, self.ledger.workers());
-        self.check_floor(name, alone.placement.pin.floor, &everyone)
+        self.check_floor(name, alone.placement.pin.min, &everyone)
             .map_err(Obstacle::Refused)?;
         if everyone.is_empty() {
             return Ok(Room::Found(Box::new(alone)));
         }
         let beside = |gone: &[WorkerId]| {
             let planned = applicant.beside(&self.ledger, gone, &alone)?;
-            let floor = planned.placement.pin.floor;
+            let floor = planned.placement.pin.min;
             self.check_floor(name, floor, gone).ok().map(|()| planned)
         };
         if let Some(planned) = beside(&[]) {

@@ -6,7 +6,7 @@ use berth_api::Origin;
 
 use super::model::{Failure, Model, Phase, Setback, Want, Worker};
 use super::{Action, Ending, FileStamp};
-use berth_api::Denial;
+use berth_api::Rejection;
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(120);
@@ -49,7 +49,7 @@ impl Model {
             Some(Want::Replacement) if !self.is_loaded() => Some(Want::Return { turn: 0 }),
             _ => None,
         };
-        self.dismiss(&Denial::Failed(cause.clone()), actions);
+        self.dismiss(&Rejection::Failed(cause.clone()), actions);
         self.wanted = wanted;
         self.record_failure(cause, Setback::CannotLoad, stamp, now);
         // A mistyped path should not stay in the list.

@@ -66,8 +66,8 @@ impl Leases {
     pub fn claim(&mut self, worker: WorkerId, Claim { demand, limit }: Claim) {
         let holder = self.holders.entry(worker).or_default();
         let limit = limit.map_or(u64::MAX, |limit| limit / self.page);
-        holder.floor = demand.floor.div_ceil(self.page).min(limit);
-        holder.want = demand.want.div_ceil(self.page).clamp(holder.floor, limit);
+        holder.floor = demand.min.div_ceil(self.page).min(limit);
+        holder.want = demand.max.div_ceil(self.page).clamp(holder.floor, limit);
     }
 
     /// Call it once the worker is reaped, or will never start.
@@ -199,7 +199,10 @@ mod tests {
 
     fn claim(floor: u64, want: u64, limit: Option<u64>) -> Claim {
         Claim {
-            demand: PinDemand { floor, want },
+            demand: PinDemand {
+                min: floor,
+                max: want,
+            },
             limit,
         }
     }

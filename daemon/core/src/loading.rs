@@ -189,7 +189,7 @@ impl Core {
     fn lease_and_spawn(&mut self, admission: &Admission, planned: Box<Planned>) -> Option<Stage> {
         // The cap may have been lowered since room was found.
         let demand = planned.placement.pin;
-        if let Err(cause) = self.check_floor(&admission.model, demand.floor, &[]) {
+        if let Err(cause) = self.check_floor(&admission.model, demand.min, &[]) {
             return self.refuse(admission, cause);
         }
         let model = self.models.get_mut(&admission.model)?;
@@ -197,7 +197,7 @@ impl Core {
         let workers = model.workers.iter();
         let held: u64 = workers.map(|older| self.leases.may_lock(older.id)).sum();
         let limit = pinning.limit.map(|limit| limit.saturating_sub(held));
-        if limit.is_some_and(|limit| limit < self.leases.whole_pages(demand.floor)) {
+        if limit.is_some_and(|limit| limit < self.leases.whole_pages(demand.min)) {
             return Some(Stage::Leasing(planned));
         }
         self.leases.claim(admission.worker, Claim { demand, limit });
@@ -206,7 +206,7 @@ impl Core {
         };
         let surveyed = model.surveyed.clone()?;
         let failure = model.failure.as_ref();
-        let tuning = pinning.tuning(lease);
+        let live = pinning.live_settings(lease);
         self.actions.push(Action::Spawn {
             worker: admission.worker,
             model: admission.model.clone(),
@@ -214,7 +214,7 @@ impl Core {
                 spec: model.spec().clone(),
                 placement: planned.placement.clone(),
                 heat_dir: Some(self.config.state_dir.join("heat")),
-                tuning,
+                live,
             }),
             is_restart: failure.is_some_and(|failure| failure.kind != Setback::CannotLoad),
         });
@@ -235,7 +235,7 @@ impl Core {
             holders: BTreeSet::new(),
             started: self.now,
             last_used: self.now,
-            tuning,
+            live,
             shrink_by: None,
         });
         Some(Stage::Loading)

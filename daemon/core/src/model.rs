@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use berth_api::Origin;
 use berth_plan::{Planned, Survey};
-use berth_protocol::{Counts, ModelSpec, PinStats, Tuning};
+use berth_protocol::{Counts, LiveSettings, ModelSpec, PinStats};
 
 use super::{FileStamp, Surveyed, Ticket, WorkerId};
 use berth_config::{LoadMode, ModelConfig, RequestDefaults, Setup};
@@ -97,7 +97,7 @@ pub struct Worker {
     pub started: Instant,
     pub last_used: Instant,
     /// What it was told last.
-    pub tuning: Tuning,
+    pub live: LiveSettings,
     /// When it has to have given back the part of its lease that it was asked for.
     pub shrink_by: Option<Instant>,
 }

@@ -3,7 +3,7 @@
 //! A tight budget rarely stops a plan: it makes a slow one. So a model is first planned as if it
 //! were alone, and it moves in beside others only where that costs it nothing.
 
-use berth_plan::{DeviceAddress, Margins, Planned, Policy, Refusal, Request, Survey, plan};
+use berth_plan::{DeviceAddress, Margins, PlanInput, Planned, Policy, Refusal, Survey, plan};
 
 use super::{Ledger, WorkerId};
 use berth_config::ModelConfig;
@@ -64,7 +64,7 @@ impl Applicant<'_> {
 
     fn plan(&self, ledger: &Ledger, gone: &[WorkerId]) -> Result<Planned, Refusal> {
         let setup = &self.config.setup;
-        let request = Request {
+        let request = PlanInput {
             model: self.name,
             policy_name: setup.policy_name.as_deref(),
             machine: &ledger.machine(setup, self.pin_cap, gone),
@@ -72,7 +72,7 @@ impl Applicant<'_> {
                 pin: self.config.pinning.limit,
                 ..setup.policy.clone()
             },
-            wishes: setup.spec.wishes,
+            settings: setup.spec.settings,
             survey: self.survey,
         };
         plan(&request, self.margins)

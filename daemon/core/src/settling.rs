@@ -4,7 +4,7 @@ use std::mem;
 
 use super::model::{Model, Phase, Want};
 use super::{Action, Core, Reply};
-use berth_api::Denial;
+use berth_api::Rejection;
 
 impl Core {
     /// The models that are not yet as the config says, whichever reload that began with.
@@ -28,12 +28,12 @@ impl Core {
                 settling.outcomes.extend(outcome);
                 is_pending
             });
-            let are_tuned = self
+            let are_updated = self
                 .workers()
                 .all(|worker| !worker.listens() || self.leases.is_settled(worker.id));
             let reply = if self.is_stopping() {
-                Err(Denial::Stopping)
-            } else if settling.pending.is_empty() && are_tuned {
+                Err(Rejection::Stopping)
+            } else if settling.pending.is_empty() && are_updated {
                 Ok(Reply::Settled(settling.outcomes))
             } else {
                 self.settling.push(settling);

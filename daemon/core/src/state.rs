@@ -5,7 +5,7 @@ use std::mem;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::{Config, HostLimits};
 
 use crate::admission::Admission;
@@ -73,8 +73,8 @@ impl Core {
         self.now = now;
         match event {
             Event::Ask(ticket, ask) => {
-                if let Err(denial) = self.ask(ticket, ask) {
-                    self.actions.push(Action::Reply(ticket, Err(denial)));
+                if let Err(rejection) = self.ask(ticket, ask) {
+                    self.actions.push(Action::Reply(ticket, Err(rejection)));
                 }
             }
             Event::Leave(ticket) => self.leave(ticket),
@@ -105,7 +105,7 @@ impl Core {
         self.start_surveys();
         self.admit();
         self.start_probe();
-        self.tune_workers();
+        self.update_workers();
         self.forget_removed();
         self.answer_settled();
         self.remember();
@@ -155,8 +155,8 @@ impl Core {
             self.now
         });
         for model in self.models.values_mut() {
-            model.dismiss(&Denial::Stopping, &mut self.actions);
-            model.retire(&Denial::Stopping.to_string(), &mut self.actions);
+            model.dismiss(&Rejection::Stopping, &mut self.actions);
+            model.retire(&Rejection::Stopping.to_string(), &mut self.actions);
         }
     }
 }

@@ -96,7 +96,7 @@ impl Core {
             pid: worker.pid,
             plan: Some(worker.planned.plan.clone()),
             active: model.active() as u64,
-            lease: sum(|worker| worker.tuning.lease),
+            lease: sum(|worker| worker.live.lease),
             pinned: pinned_by.total(),
             pinned_by,
             pin_note: worker.pins.note.clone(),

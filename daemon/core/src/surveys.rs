@@ -3,7 +3,7 @@
 use super::model::Setback;
 use super::model::{Model, Step, Want};
 use super::{Action, Core, FileStamp, Finding, TokenizerCheck, WorkerId};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_protocol::ModelSpec;
 
 impl Core {
@@ -78,12 +78,12 @@ impl Core {
             Finding::Unchanged => {
                 if let Some(failure) = model.backing_off(self.now) {
                     let seconds = (failure.retry_at - self.now).as_secs() + 1;
-                    let denial = Denial::Failed(format!(
+                    let rejection = Rejection::Failed(format!(
                         "{}\nIt is tried again in {seconds} s, or by `ctl load`.",
                         failure.cause
                     ));
                     let wanted = model.wanted;
-                    model.dismiss(&denial, &mut self.actions);
+                    model.dismiss(&rejection, &mut self.actions);
                     model.wanted = wanted;
                     return;
                 }

@@ -8,7 +8,7 @@ use super::leases::Claim;
 use super::model::Setback;
 use super::model::{Model, Phase, Worker};
 use super::{Action, Core, Ending, Reply, Report, WorkerId};
-use berth_api::Denial;
+use berth_api::Rejection;
 
 /// Far longer than a worker takes to unlock even a whole host's memory.
 const SHRINK_WAIT: Duration = Duration::from_secs(120);
@@ -55,7 +55,7 @@ impl Core {
             }
             Report::Counts(counts) => worker.counts = counts,
             Report::Pins(pins) => worker.pins = pins,
-            Report::Tuned(pins) => {
+            Report::Updated(pins) => {
                 worker.pins = pins;
                 worker.shrink_by = None;
                 self.leases.acknowledge(id);
@@ -122,7 +122,7 @@ impl Core {
     }
 
     /// Sends each worker its lease and its settings, where they have changed.
-    pub(super) fn tune_workers(&mut self) {
+    pub(super) fn update_workers(&mut self) {
         for model in self.models.values() {
             let admission = self.admission.as_ref();
             let awaits_lease = admission.is_some_and(|next| next.is_leasing(&model.name));
@@ -131,11 +131,11 @@ impl Core {
                 let (mut demand, held) = (worker.pins.demand, self.leases.may_lock(worker.id));
                 // A policy's `pin` is for the whole model, so a worker makes way for its successor.
                 if limit.is_some() && (awaits_lease || index + 1 < model.workers.len()) {
-                    demand.want = demand.floor;
+                    demand.max = demand.min;
                 }
                 let kept = PinDemand {
-                    floor: held,
-                    want: held,
+                    min: held,
+                    max: held,
                 };
                 let claim = match worker.phase {
                     Phase::Stuck => Claim {
@@ -151,13 +151,16 @@ impl Core {
         let changes = self.leases.rebalance();
         for model in self.models.values_mut() {
             for worker in &mut model.workers {
-                let tuning = model.config.pinning.tuning(self.leases.lease(worker.id));
-                if tuning != worker.tuning {
+                let live = model
+                    .config
+                    .pinning
+                    .live_settings(self.leases.lease(worker.id));
+                if live != worker.live {
                     if !changes.iter().any(|&(changed, _)| changed == worker.id) {
                         self.leases.repeat(worker.id);
                     }
-                    worker.tuning = tuning;
-                    self.actions.push(Action::Tune(worker.id, tuning));
+                    worker.live = live;
+                    self.actions.push(Action::Update(worker.id, live));
                 }
                 if worker.listens() && self.leases.is_shrinking(worker.id) {
                     worker.shrink_by.get_or_insert(self.now + SHRINK_WAIT);
@@ -181,7 +184,7 @@ impl Model {
         }
         for ticket in self.unloaders.drain(..) {
             let reply = match self.workers.iter().find(|worker| worker.is_stuck()) {
-                Some(stuck) => Err(Denial::Failed(stuck.stuck_text())),
+                Some(stuck) => Err(Rejection::Failed(stuck.stuck_text())),
                 None => Ok(Reply::Done),
             };
             actions.push(Action::Reply(ticket, reply));

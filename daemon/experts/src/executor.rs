@@ -145,7 +145,7 @@ impl Executor {
             })
         };
         pins.want_huge_pages(&weights::dense_on_host(model));
-        pins.set_lease(pin_thread::lease(options.pin_inbox.tuning))?;
+        pins.set_lease(pin_thread::lease(options.pin_inbox.live))?;
         for (done, &(expert, bank, slot)) in loads.iter().enumerate() {
             // Nothing is registered yet, so no copy can cross a registration's edge.
             for (bytes, tensor) in weights.bytes(expert).zip(&banks[bank].1.tensors) {

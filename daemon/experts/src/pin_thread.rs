@@ -11,7 +11,7 @@ use berth_api::PinnedBy;
 use berth_ggml::{Backend, Tensor};
 use berth_pin::{Lease, Pins};
 use berth_plan::PinDemand;
-use berth_protocol::{Event, PinStats, Tuning};
+use berth_protocol::{Event, LiveSettings, PinStats};
 
 use crate::cache::Move;
 use crate::heat::Heat;
@@ -29,7 +29,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) enum Message {
-    Tune(Tuning),
+    Update(LiveSettings),
     Follow(Snapshot),
     /// Into the cache. It waits behind every other message.
     Upload(Move),
@@ -54,16 +54,16 @@ pub struct PinControl {
 /// The thread's own end, which goes to [`crate::Executor::start`].
 pub struct PinInbox {
     pub(crate) control: PinControl,
-    pub(crate) tuning: Tuning,
+    pub(crate) live: LiveSettings,
     messages: Receiver<Message>,
     publish: Box<dyn Fn(Event) + Send>,
 }
 
 impl PinControl {
     /// `publish` gets the figures as they change, and a failure that the worker cannot outlive.
-    pub fn new(tuning: Tuning, publish: impl Fn(Event) + Send + 'static) -> (Self, PinInbox) {
+    pub fn new(live: LiveSettings, publish: impl Fn(Event) + Send + 'static) -> (Self, PinInbox) {
         let (inbox, messages) = mpsc::channel();
-        let (frozen, busy) = (Arc::new(tuning.frozen.into()), Arc::default());
+        let (frozen, busy) = (Arc::new(live.frozen.into()), Arc::default());
         let control = Self {
             inbox,
             frozen,
@@ -74,17 +74,17 @@ impl PinControl {
             control.clone(),
             PinInbox {
                 control,
-                tuning,
+                live,
                 messages,
                 publish,
             },
         )
     }
 
-    /// [`Event::Tuned`] follows once the pins are within the lease.
-    pub fn tune(&self, tuning: Tuning) {
-        self.frozen.store(tuning.frozen, Ordering::Relaxed);
-        self.send(Message::Tune(tuning));
+    /// [`Event::Updated`] follows once the pins are within the lease.
+    pub fn update(&self, live: LiveSettings) {
+        self.frozen.store(live.frozen, Ordering::Relaxed);
+        self.send(Message::Update(live));
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -136,10 +136,10 @@ impl Snapshot {
     }
 }
 
-pub(crate) fn lease(tuning: Tuning) -> Lease {
+pub(crate) fn lease(live: LiveSettings) -> Lease {
     Lease {
-        bytes: tuning.lease,
-        register: tuning.register,
+        bytes: live.lease,
+        register: live.register,
     }
 }
 
@@ -166,7 +166,7 @@ impl PinThread {
                 false => Duration::ZERO,
             };
             match self.inbox.messages.recv_timeout(wait) {
-                Ok(Message::Tune(tuning)) => self.tune(tuning),
+                Ok(Message::Update(live)) => self.update(live),
                 Ok(Message::Follow(snapshot)) => {
                     snapshot.aim(&mut self.pins, &self.weights);
                     unsaved = Some(snapshot.heat);
@@ -220,16 +220,16 @@ impl PinThread {
                 engine: pinned.engine,
             },
             demand: PinDemand {
-                floor: self.pins.floor(),
-                want: self.pins.want(),
+                min: self.pins.min_lease(),
+                max: self.pins.max_lease(),
             },
             note: pinned.note,
         }
     }
 
-    fn tune(&mut self, tuning: Tuning) {
-        (self.inbox.publish)(match self.pins.set_lease(lease(tuning)) {
-            Ok(()) => Event::Tuned(self.published.insert(self.stats()).clone()),
+    fn update(&mut self, live: LiveSettings) {
+        (self.inbox.publish)(match self.pins.set_lease(lease(live)) {
+            Ok(()) => Event::Updated(self.published.insert(self.stats()).clone()),
             Err(error) => Event::Failed(error.to_string()),
         });
     }

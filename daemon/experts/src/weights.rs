@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::names::{DOWN, EMBEDDINGS, ROLES, expert_layer, in_layer};
-use berth_ggml::{BufferType, Model, StandIn, Weight, sys};
+use berth_ggml::{BufferType, DummyDevice, Model, Weight, sys};
 use berth_plan::Experts;
 
 use crate::{Error, Result};
@@ -103,7 +103,7 @@ pub fn survey_experts(weights: &[Weight]) -> impl Iterator<Item = (u32, Experts)
         let parts = &classes[layer.class].parts;
         let down = parts.iter().find(|part| part.role == DOWN);
         let [inner_width, width, count] = down.unwrap_or(&parts[0]).shape.map(|size| size as u32);
-        let padded = |part: &Part| StandIn::padded((part.bytes * part.shape[part.axis]) as u64);
+        let padded = |part: &Part| DummyDevice::padded((part.bytes * part.shape[part.axis]) as u64);
         let (bytes, layout) = (parts.iter().map(padded).sum(), layer.class as u32);
         (
             layer.number,

@@ -80,7 +80,7 @@ common_json describe_format(const common_chat_params & params) {
         { "triggers",        triggers                  },
         { "reasoning_start", params.thinking_start_tag },
         { "reasoning_ends",  params.thinking_end_tags  },
-        { "marks",           params.preserved_tokens   },
+        { "preserved_tokens", params.preserved_tokens  },
         { "stops",           params.additional_stops   },
     });
 }

@@ -60,7 +60,7 @@ pub struct Format {
     pub reasoning_start: String,
     pub reasoning_ends: Vec<String>,
     /// What the parser has to see, even where it is a control token.
-    pub marks: Vec<String>,
+    pub preserved_tokens: Vec<String>,
     /// These end an answer, beside the model's own end tokens.
     pub stops: Vec<String>,
 }

@@ -122,12 +122,12 @@ impl Pins {
     }
 
     /// The least lease that will do.
-    pub fn floor(&self) -> u64 {
+    pub fn min_lease(&self) -> u64 {
         self.setup.engine + self.setup.uploads.map_or(0, |_| MIN_STAGING)
     }
 
     /// The lease that pins everything.
-    pub fn want(&self) -> u64 {
+    pub fn max_lease(&self) -> u64 {
         self.setup.engine
             + self.full_staging()
             + self
@@ -152,9 +152,9 @@ impl Pins {
 
     /// Keeps within `lease` from the moment this returns. Growth happens in [`Self::pin_next`].
     pub fn set_lease(&mut self, lease: Lease) -> Result<(), Error> {
-        if lease.bytes < self.floor() {
+        if lease.bytes < self.min_lease() {
             return Err(Error::LeaseTooSmall {
-                floor: self.floor(),
+                floor: self.min_lease(),
                 lease: lease.bytes,
             });
         }

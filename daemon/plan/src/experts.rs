@@ -43,7 +43,7 @@ pub fn tiers(layout: Layout) -> Layout {
     if tiered.experts_on_host() > 0 {
         tiered = arrange(with_stream(layout));
     }
-    if tiered.task.request.wishes.mmap {
+    if tiered.task.request.settings.mmap {
         tiered.host.cold = tiered.experts_on_host();
     }
     tiered
@@ -175,7 +175,7 @@ fn fill_cold(layout: &mut Layout) {
     for &member in &task.pools.cold {
         let Some(index) = member else {
             let host = take(&mut waiting, layout.pool_room().unwrap_or(0));
-            if task.request.wishes.mmap {
+            if task.request.settings.mmap {
                 layout.host.cold = host.cold;
             }
             continue;

@@ -193,7 +193,7 @@ fn backend_id(address: &DeviceAddress) -> Option<DeviceId> {
     match address {
         DeviceAddress::Local { name, .. } => index(&name.to_ascii_lowercase()),
         DeviceAddress::Remote(endpoint) => Some(DeviceId::Remote(endpoint.clone())),
-        DeviceAddress::StandIn => None,
+        DeviceAddress::Dummy => None,
     }
 }
 

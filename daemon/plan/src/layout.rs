@@ -9,12 +9,12 @@ use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
     Device, DeviceKind, DevicePlacement, ExpertRun, FULL_STAGING, HOST, MIN_STAGING, Margins,
-    PinDemand, Placement, Planned, Request,
+    PinDemand, Placement, PlanInput, Planned,
 };
 
 /// What every step of one attempt works from.
 pub struct Task<'a> {
-    pub request: Request<'a>,
+    pub request: PlanInput<'a>,
     pub margins: &'a Margins,
     pub pools: &'a Pools,
     pub sizes: Sizes<'a>,
@@ -135,7 +135,7 @@ impl<'a> Layout<'a> {
             sizes.compute.inputs + survey.logits * sizes.shape.outputs(survey.whole_inputs);
         if executor {
             host.scratch = sizes.scratch;
-            if !task.request.wishes.mmap {
+            if !task.request.settings.mmap {
                 // The executor's tensors are read whole, whichever device has a copy.
                 host.cold = sizes.all_experts();
             }
@@ -236,9 +236,8 @@ impl<'a> Layout<'a> {
         let engine = if engine { self.host.buffer } else { 0 };
         let uploads = u64::from(self.sum(|load| load.cache + load.stream) > 0);
         PinDemand {
-            floor: engine + uploads * MIN_STAGING,
-            want: engine + uploads * FULL_STAGING + self.experts_from_host()
-                - self.repacked_experts,
+            min: engine + uploads * MIN_STAGING,
+            max: engine + uploads * FULL_STAGING + self.experts_from_host() - self.repacked_experts,
         }
     }
 
@@ -246,7 +245,7 @@ impl<'a> Layout<'a> {
     pub fn pin_limit(&self) -> u64 {
         let request = &self.task.request;
         let allowed = request.policy.pin.unwrap_or(u64::MAX);
-        (self.pin_demand().want).min(allowed.min(request.machine.host.pin_cap))
+        (self.pin_demand().max).min(allowed.min(request.machine.host.pin_cap))
     }
 
     /// `explain` gives the reasons for the finished layout.
@@ -290,7 +289,7 @@ impl<'a> Layout<'a> {
                 pool: host.budget,
                 unified: self.used().map(|(device, _)| device.unified).collect(),
                 lazy: sizes.survey.lazy,
-                mmap: request.wishes.mmap,
+                mmap: request.settings.mmap,
                 repacked_experts: self.repacked_experts,
             },
         };

@@ -2,7 +2,7 @@
 //!
 //! To load a model:
 //!
-//! 1. Get its [`Survey`] from a child. It depends on the files and the [`Wishes`] alone.
+//! 1. Get its [`Survey`] from a child. It depends on the files and the [`ContextSettings`] alone.
 //! 2. Call [`plan`] with empty [`Margins`].
 //! 3. Dry-run the [`Placement`] on the real devices, and give the [`Usage`] to [`Margins::check`].
 //! 4. If that says to plan again, go back to 2 with the same margins.
@@ -33,7 +33,7 @@ pub use found::{DeviceId, FoundDevice, InvalidDeviceId, join_devices};
 pub use machine::{DRIVER_RESERVE, Device, DeviceKind, HOST, Host, Machine, device_budget};
 pub use placement::*;
 pub use planned::{Booking, Margins, Planned};
-pub use planner::{Request, plan};
-pub use policy::{BATCH, CONTEXT_STEP, ContextWish, Policy, Strategy, Wishes};
+pub use planner::{PlanInput, plan};
+pub use policy::{BATCH, CONTEXT_STEP, ContextLength, ContextSettings, Policy, Strategy};
 pub use refusal::{Refusal, Shortfall};
 pub use survey::{Compute, Experts, Layer, Matrix, OwnKernels, Sample, Survey, Weight};

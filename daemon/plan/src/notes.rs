@@ -3,7 +3,7 @@
 use berth_api::size_text;
 
 use crate::layout::{Layout, Load};
-use crate::{ContextWish, DeviceKind, Strategy, kernel_notes};
+use crate::{ContextLength, DeviceKind, Strategy, kernel_notes};
 
 pub fn explain(layout: &Layout) -> Vec<String> {
     let dense = [
@@ -47,15 +47,15 @@ fn devices_with(layout: &Layout, has: impl Fn(&Load) -> bool) -> Option<String> 
 fn context(layout: &Layout) -> Option<String> {
     let sizes = &layout.task.sizes;
     let (context, trained) = (sizes.shape.context, sizes.survey.trained_context);
-    match layout.task.request.wishes.context {
-        ContextWish::Max if context == trained => Some(format!(
+    match layout.task.request.settings.context {
+        ContextLength::Max if context == trained => Some(format!(
             "The model's whole context of {trained} tokens fits."
         )),
-        ContextWish::Max => Some(format!(
+        ContextLength::Max => Some(format!(
             "The context is {context} of the model's {trained} tokens: more would not fit, or would \
              start a spill to the host or to disk."
         )),
-        ContextWish::Default if context < trained => Some(format!(
+        ContextLength::Default if context < trained => Some(format!(
             "The context is {context} tokens by default; set `context` for up to {trained}."
         )),
         _ if context > trained => Some(format!(
@@ -171,7 +171,7 @@ fn host_experts(layout: &Layout) -> Option<String> {
     if layout.host.cold == 0 {
         return None;
     }
-    let mut note = String::from(match layout.task.request.wishes.mmap {
+    let mut note = String::from(match layout.task.request.settings.mmap {
         _ if layout.repacked_experts > 0 => "The host computes the experts that no device holds",
         true => "The host computes the experts that no device holds, straight from the file",
         false => "With `mmap = false` the host keeps a copy of every expert, hot ones too",
@@ -214,17 +214,17 @@ fn unified(layout: &Layout) -> Option<String> {
 fn pin(layout: &Layout) -> Option<String> {
     let (demand, limit) = (layout.pin_demand(), layout.pin_limit());
     let pinned = size_text(limit);
-    if limit < demand.floor {
+    if limit < demand.min {
         Some(format!(
             "It will not load: its buffers need {} of pinned memory, and `pin_cap` or the \
              policy's `pin` allows {pinned}.",
-            size_text(demand.floor),
+            size_text(demand.min),
         ))
-    } else if limit < demand.want {
+    } else if limit < demand.max {
         Some(format!(
             "It pins at most {pinned} of the {} that it could use: buffers first, then the most \
              used experts.",
-            size_text(demand.want),
+            size_text(demand.max),
         ))
     } else {
         (limit > 0).then(|| format!("It pins at most {pinned} of host memory."))

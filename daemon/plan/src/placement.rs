@@ -52,7 +52,7 @@ pub enum DeviceAddress {
     /// `host:port` of a lent device.
     Remote(String),
     /// No real device, so good only for a dry run.
-    StandIn,
+    Dummy,
 }
 
 /// A plan as the engine takes it.
@@ -127,9 +127,9 @@ pub struct ExpertRun {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PinDemand {
     /// The engine's own page-locked buffers and the smallest staging. With less it cannot load.
-    pub floor: u64,
-    /// The floor, full staging and every expert on the host. More is of no use.
-    pub want: u64,
+    pub min: u64,
+    /// The min: floor, full staging and every expert on the host. More is of no use.
+    pub max: u64,
 }
 
 /// Bytes as the engine and the executor count them, in a dry run or after loading.

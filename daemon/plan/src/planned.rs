@@ -76,10 +76,10 @@ impl Planned {
     }
 
     /// The same placement on stand-in devices, for a dry run that needs no real one.
-    pub fn on_stand_ins(&self) -> Placement {
+    pub fn on_dummy_devices(&self) -> Placement {
         let mut placement = self.placement.clone();
         for device in &mut placement.devices {
-            device.address = DeviceAddress::StandIn;
+            device.address = DeviceAddress::Dummy;
         }
         placement
     }

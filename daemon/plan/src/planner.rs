@@ -6,15 +6,15 @@ use crate::layout::{Layout, Task};
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
-    CONTEXT_STEP, ContextWish, KvType, Machine, Margins, Planned, Policy, Refusal, Shortfall,
-    Survey, Wishes, experts, joint, notes,
+    CONTEXT_STEP, ContextLength, ContextSettings, KvType, Machine, Margins, Planned, Policy,
+    Refusal, Shortfall, Survey, experts, joint, notes,
 };
 
 /// `context = "max"` gives up no more speed than the model has to at this context.
 const MODEST_CONTEXT: u32 = 4096;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Request<'a> {
+pub struct PlanInput<'a> {
     /// The model's name, for messages.
     pub model: &'a str,
     /// The policy's name, for messages. `None` for the automatic one, or a rig's.
@@ -22,7 +22,7 @@ pub struct Request<'a> {
     pub machine: &'a Machine,
     pub policy: &'a Policy,
     /// Those that `survey` was made for.
-    pub wishes: Wishes,
+    pub settings: ContextSettings,
     pub survey: &'a Survey,
 }
 
@@ -31,19 +31,19 @@ pub struct Request<'a> {
 /// A tight budget rarely refuses: experts move to the host and then stay on disk, and the
 /// automatic policy moves dense layers to the host. To learn what a model is worth evicting for,
 /// plan it with the idle models' bookings given back.
-pub fn plan(request: &Request, margins: &Margins) -> Result<Planned, Refusal> {
+pub fn plan(request: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
     let planner = Planner {
         request: *request,
         margins,
         pools: &Pools::resolve(request)?,
     };
     let trained = request.survey.trained_context;
-    let context = match request.wishes.context {
-        ContextWish::Max => planner.max_context(),
+    let context = match request.settings.context {
+        ContextLength::Max => planner.max_context(),
         wish => wish.tokens(trained),
     };
     let task = planner.task(context).ok_or_else(|| {
-        let (model, kv) = (request.model, request.wishes.kv);
+        let (model, kv) = (request.model, request.settings.kv);
         Refusal::Invalid(format!(
             "{model} was not surveyed with context = {context} and kv = \"{kv}\""
         ))
@@ -56,7 +56,7 @@ pub fn plan(request: &Request, margins: &Margins) -> Result<Planned, Refusal> {
 
 #[derive(Clone, Copy)]
 struct Planner<'a> {
-    request: Request<'a>,
+    request: PlanInput<'a>,
     margins: &'a Margins,
     pools: &'a Pools,
 }
@@ -70,7 +70,7 @@ impl<'a> Planner<'a> {
             sizes: Sizes::new(
                 self.request.survey,
                 self.request
-                    .wishes
+                    .settings
                     .shape(context, self.request.survey.whole_inputs),
             )?,
         })
@@ -107,10 +107,10 @@ impl<'a> Planner<'a> {
     }
 
     fn refuse(&self, lack: Lack, context: u32) -> Refusal {
-        let wishes = self.request.wishes;
-        let fits_with = |wishes| {
-            let request = Request {
-                wishes,
+        let settings = self.request.settings;
+        let fits_with = |settings| {
+            let request = PlanInput {
+                settings,
                 ..self.request
             };
             Planner { request, ..*self }.attempt(context).is_some()
@@ -123,10 +123,10 @@ impl<'a> Planner<'a> {
             needs: lack.needs,
             has: lack.has,
             context: self.largest(context, |_| true),
-            kv: smaller.find(|&kv| fits_with(Wishes { kv, ..wishes })),
-            mmap: fits_with(Wishes {
+            kv: smaller.find(|&kv| fits_with(ContextSettings { kv, ..settings })),
+            mmap: fits_with(ContextSettings {
                 mmap: true,
-                ..wishes
+                ..settings
             }),
         }))
     }

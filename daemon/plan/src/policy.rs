@@ -74,18 +74,18 @@ pub enum Strategy {
 
 /// A model's own settings, as far as they change its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Wishes {
-    pub context: ContextWish,
+pub struct ContextSettings {
+    pub context: ContextLength,
     pub parallel: u32,
     pub kv: KvType,
     /// With `false`, the host's weights are copied into memory, so they all have to fit there.
     pub mmap: bool,
 }
 
-impl Default for Wishes {
+impl Default for ContextSettings {
     fn default() -> Self {
         Self {
-            context: ContextWish::Default,
+            context: ContextLength::Default,
             parallel: 4,
             kv: KvType::F16,
             mmap: true,
@@ -93,7 +93,7 @@ impl Default for Wishes {
     }
 }
 
-impl Wishes {
+impl ContextSettings {
     /// These wishes with the context settled.
     pub fn shape(&self, context: u32, whole_inputs: bool) -> ContextShape {
         ContextShape {
@@ -111,7 +111,7 @@ impl Wishes {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum ContextWish {
+pub enum ContextLength {
     /// The model's own, at most 16384.
     #[default]
     Default,
@@ -120,7 +120,7 @@ pub enum ContextWish {
     Max,
 }
 
-impl ContextWish {
+impl ContextLength {
     /// The context to try first, for a model that was trained on `trained` tokens.
     pub fn tokens(self, trained: u32) -> u32 {
         match self {

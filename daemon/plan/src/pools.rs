@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::{Device, DeviceKind, HOST, Refusal, Request, Strategy};
+use crate::{Device, DeviceKind, HOST, PlanInput, Refusal, Strategy};
 
 /// The engine takes 16 back ends, of which the CPU and the executor are two.
 const MAX_DEVICES: usize = 14;
@@ -69,7 +69,7 @@ impl Pool {
 }
 
 impl Pools {
-    pub fn resolve(request: &Request) -> Result<Self, Refusal> {
+    pub fn resolve(request: &PlanInput) -> Result<Self, Refusal> {
         let (policy, devices) = (request.policy, &request.machine.devices);
         let dense = members(request, "dense", &policy.dense)?;
         let hot = members(request, "hot", &policy.hot)?;
@@ -138,7 +138,7 @@ impl Pools {
 }
 
 fn members(
-    request: &Request,
+    request: &PlanInput,
     key: &str,
     names: &Option<Vec<String>>,
 ) -> Result<Vec<Option<usize>>, Refusal> {
@@ -160,7 +160,7 @@ fn members(
     Ok(members)
 }
 
-fn invalid(request: &Request, fault: &str) -> Refusal {
+fn invalid(request: &PlanInput, fault: &str) -> Refusal {
     Refusal::Invalid(match request.policy_name {
         Some(name) => format!("in policy \"{name}\", {fault}"),
         None => format!("in the policy, {fault}"),

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A task gets `Accepted`, any number of `Piece`, and `Done`, unless a [`RequestError`] ends it.
+/// A task gets `Accepted`, any number of `Delta`, and `Done`, unless a [`RequestError`] ends it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Answer {
     /// The task is valid and fits. It may still wait for its turn.
     Accepted { prompt_tokens: u32 },
     /// The pieces of several choices are interleaved.
-    Piece { choice: u32, piece: Piece },
+    Delta { choice: u32, delta: Delta },
     /// Every choice has had its last piece.
     Done { usage: TokenUsage },
 }
@@ -16,7 +16,7 @@ pub enum Answer {
 /// A generated choice is reasoning, text and tool calls, each of which may be missing, and then
 /// `Finish`. Most models keep that order, but any kind may come again after another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Piece {
+pub enum Delta {
     Reasoning(String),
     /// Whole characters, never part of a stop string. Empty only where there are `logprobs`.
     Text {
@@ -35,7 +35,7 @@ pub enum Piece {
     Embedding(Vec<f32>),
 }
 
-impl Piece {
+impl Delta {
     /// Whether it ends its choice.
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Finish(_) | Self::Embedding(_))

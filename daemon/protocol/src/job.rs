@@ -11,7 +11,7 @@ use crate::{Load, ModelSpec};
 
 /// How often a child that is idle or gets anywhere says so: a worker by an event, a survey
 /// and a dry run by [`Reply::Progress`].
-pub const PULSE: Duration = Duration::from_millis(500);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_plan::Wishes;
+use berth_plan::ContextSettings;
 use serde::{Deserialize, Serialize};
 
 /// Every setting of a model that a child acts on, apart from its placement. A change to any field
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModelSpec {
     pub parts: ModelParts,
-    pub wishes: Wishes,
+    pub settings: ContextSettings,
     pub kernels: HostKernels,
     /// `None`: one for each core.
     pub threads: Option<u32>,

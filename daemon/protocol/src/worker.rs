@@ -14,12 +14,12 @@ pub struct Load {
     pub placement: Placement,
     /// The folder in which expert heat is kept. Without one, it is not.
     pub heat_dir: Option<PathBuf>,
-    pub tuning: Tuning,
+    pub live: LiveSettings,
 }
 
 /// The settings that change while a model serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tuning {
+pub struct LiveSettings {
     /// The most bytes that the worker may keep page-locked.
     pub lease: u64,
     pub register: bool,
@@ -32,8 +32,8 @@ pub enum Command {
     Start { id: u64, task: Box<Task> },
     /// Nothing more is sent for a cancelled request.
     Cancel { id: u64 },
-    /// Answered by one [`Event::Tuned`], in order.
-    Tune(Tuning),
+    /// Answered by one [`Event::Updated`], in order.
+    Update(LiveSettings),
     /// Saves heat and exits. Unfinished requests are dropped.
     Stop,
 }
@@ -44,7 +44,7 @@ pub enum Event {
     Loading(f32),
     /// Follows the first `Pins` and `Counts`.
     Ready(Usage),
-    Pulse,
+    Heartbeat,
     /// The task's wait is over, and the next step holds some of it. Sent for each choice.
     Began {
         id: u64,
@@ -52,8 +52,8 @@ pub enum Event {
     /// The worker cannot go on, and exits.
     Failed(String),
     Pins(PinStats),
-    /// The worker now keeps within the lease of the oldest unanswered [`Command::Tune`].
-    Tuned(PinStats),
+    /// The worker now keeps within the lease of the oldest unanswered [`Command::Update`].
+    Updated(PinStats),
     /// Sent a few times a second while steps run, and before each [`Answer::Done`].
     Counts(Counts),
     /// Nothing follows an error.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_core::{Action, Ask, Core, Event, Reply, Report, Ticket, WorkerId};
 use berth_store::Store;
 use futures_util::FutureExt;
@@ -122,14 +122,16 @@ impl Driver {
         Some(Event::Ask(ticket, Ask::Answer { model }))
     }
 
-    fn reply(&mut self, ticket: Ticket, reply: Result<Reply, Denial>) {
+    fn reply(&mut self, ticket: Ticket, reply: Result<Reply, Rejection>) {
         match (self.requests.remove(&ticket), reply) {
             (Some(request), Ok(Reply::Granted(id))) => {
                 let worker = self.workers[&id].clone();
                 let defaults = self.core.request_defaults(id).unwrap_or_default();
                 self.once_saved(move || worker.start(request, defaults));
             }
-            (Some(mut request), Err(denial)) => self.once_saved(move || request.deny(denial)),
+            (Some(mut request), Err(rejection)) => {
+                self.once_saved(move || request.reject(rejection))
+            }
             // A caller who has just gone has its `Leave` on the way.
             (_, reply) => {
                 let caller = self.callers.remove(&ticket);
@@ -194,7 +196,7 @@ impl Driver {
                 let handle = WorkerHandle::spawn(worker, &model, load, &self.supervisor);
                 self.workers.insert(worker, handle);
             }
-            Action::Tune(worker, tuning) => self.workers[&worker].tune(tuning),
+            Action::Update(worker, live) => self.workers[&worker].update(live),
             Action::Stop {
                 worker,
                 cause,

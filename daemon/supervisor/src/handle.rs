@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::Config;
 use berth_core::{Ask, Core, Event, Reconfigured, Reply, Ticket, WorkerId};
 use berth_protocol::{Answer, Task};
@@ -23,7 +23,7 @@ pub struct Supervisor {
     pub metrics: Arc<Metrics>,
 }
 
-pub type Caller<T> = oneshot::Sender<Result<T, Denial>>;
+pub type Caller<T> = oneshot::Sender<Result<T, Rejection>>;
 
 pub enum Message {
     Event(Event),
@@ -87,7 +87,7 @@ impl Supervisor {
         match answers.next().await? {
             Some(Answer::Accepted { prompt_tokens }) => Ok((prompt_tokens, answers)),
             Some(_) => Err(ApiError::failed("the model's worker answered out of order")),
-            None => Err(Denial::Stopping.into()),
+            None => Err(Rejection::Stopping.into()),
         }
     }
 
@@ -103,7 +103,7 @@ impl Supervisor {
     }
 
     /// Dropping the future withdraws the question. A model stays loaded until the guard is dropped.
-    pub async fn ask(&self, ask: Ask) -> Result<(Reply, TicketGuard), Denial> {
+    pub async fn ask(&self, ask: Ask) -> Result<(Reply, TicketGuard), Rejection> {
         let guard = self.new_ticket();
         let reply = self
             .call(|caller| Message::Ask(guard.0, ask, caller))
@@ -115,7 +115,7 @@ impl Supervisor {
         &self,
         config: Config,
         unaffected: Vec<WorkerId>,
-    ) -> Result<Reconfigured, Denial> {
+    ) -> Result<Reconfigured, Rejection> {
         self.call(|caller| Message::Reconfigure(Box::new(config), unaffected, caller))
             .await
     }
@@ -124,7 +124,7 @@ impl Supervisor {
     pub async fn look<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Core) -> T + Send + 'static,
-    ) -> Result<T, Denial> {
+    ) -> Result<T, Rejection> {
         self.call(|caller| Message::Look(Box::new(|core| drop(caller.send(Ok(look(core)))))))
             .await
     }
@@ -145,10 +145,10 @@ impl Supervisor {
         let _ = tokio::task::spawn_blocking(read).await;
     }
 
-    async fn call<T>(&self, message: impl FnOnce(Caller<T>) -> Message) -> Result<T, Denial> {
+    async fn call<T>(&self, message: impl FnOnce(Caller<T>) -> Message) -> Result<T, Rejection> {
         let (caller, outcome) = oneshot::channel();
         self.send(message(caller));
-        outcome.await.map_err(|_| Denial::Stopping)?
+        outcome.await.map_err(|_| Rejection::Stopping)?
     }
 
     fn send(&self, message: Message) {

@@ -1,6 +1,6 @@
 //! A client's request, from its arrival until its last answer.
 
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_protocol::{Answer, RequestError, Task};
 use berth_translations::ApiError;
 use tokio::sync::mpsc;
@@ -52,7 +52,7 @@ impl PendingRequest {
         match answer {
             // A second worker accepts it again.
             Ok(Answer::Accepted { .. }) if std::mem::replace(&mut self.is_accepted, true) => {}
-            Ok(Answer::Accepted { .. } | Answer::Piece { .. }) => {
+            Ok(Answer::Accepted { .. } | Answer::Delta { .. }) => {
                 (self.answers.as_ref()).inspect(|to| drop(to.send(answer.map_err(Into::into))));
             }
             last => self.end(last.map_err(Into::into)),
@@ -65,10 +65,10 @@ impl PendingRequest {
         self.answer(Err(RequestError::Failed(failure)));
     }
 
-    pub fn deny(&mut self, denial: Denial) {
-        self.meter.deny(&denial);
-        match (self.returned_for.take(), denial.to_string()) {
-            (None, _) => self.end(Err(denial.into())),
+    pub fn reject(&mut self, rejection: Rejection) {
+        self.meter.reject(&rejection);
+        match (self.returned_for.take(), rejection.to_string()) {
+            (None, _) => self.end(Err(rejection.into())),
             (Some(cause), text) if text.contains(&cause) => self.end(Err(ApiError::failed(text))),
             (Some(cause), text) => self.fail(&format!("{cause}\n{text}")),
         }
@@ -85,7 +85,7 @@ impl Drop for PendingRequest {
     fn drop(&mut self) {
         // Only a driver that has stopped lets go of such a one.
         if self.is_open() {
-            self.deny(Denial::Stopping);
+            self.reject(Rejection::Stopping);
         }
     }
 }

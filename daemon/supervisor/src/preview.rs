@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use berth_api::Plan;
 use berth_api::control::RigFile;
-use berth_plan::{Margins, Planned, Request, plan};
+use berth_plan::{Margins, PlanInput, Planned, plan};
 use berth_protocol::ModelSpec;
 
 use crate::children::jobs;
 use crate::handle::Supervisor;
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::{ModelConfig, Rig, Setup};
 use berth_core::{Applicant, Ask, Finding, Ledger, Surveyed};
 
@@ -18,7 +18,7 @@ pub async fn on_this_machine(
     supervisor: &Supervisor,
     name: &str,
     config: &ModelConfig,
-) -> Result<Plan, Denial> {
+) -> Result<Plan, Rejection> {
     let hang = supervisor.hang_limit();
     let surveyed = surveyed(name, &config.setup, hang).await?;
     let ledger = probed_ledger(supervisor, config.setup.remotes()).await?;
@@ -36,7 +36,7 @@ pub async fn on_this_machine(
             .map_err(|obstacle| obstacle.to_string())
     })
     .await
-    .map_err(Denial::Failed)
+    .map_err(Rejection::Failed)
 }
 
 /// The rig's policy stands in for the model's, which names this machine's devices.
@@ -45,22 +45,22 @@ pub async fn on_a_rig(
     name: &str,
     setup: &Setup,
     hang: Duration,
-) -> Result<Plan, Denial> {
-    let rig = Rig::parse(rig).map_err(|error| Denial::Failed(error.to_string()))?;
+) -> Result<Plan, Rejection> {
+    let rig = Rig::parse(rig).map_err(|error| Rejection::Failed(error.to_string()))?;
     let surveyed = surveyed(name, setup, hang).await?;
-    let request = Request {
+    let request = PlanInput {
         model: name,
         policy_name: None,
         machine: &rig.machine,
         policy: &rig.policy,
-        wishes: setup.spec.wishes,
+        settings: setup.spec.settings,
         survey: &surveyed.survey,
     };
     confirm(name, &setup.spec, hang, |margins| {
         plan(&request, margins).map_err(|refusal| refusal.to_string())
     })
     .await
-    .map_err(Denial::Failed)
+    .map_err(Rejection::Failed)
 }
 
 /// Corrects a plan by dry runs, as a load does, but on stand-ins: the real devices may be busy, or
@@ -74,7 +74,7 @@ async fn confirm(
     let mut margins = Margins::default();
     loop {
         let planned = plan(&margins)?;
-        let usage = jobs::check(name, spec, planned.on_stand_ins(), hang).await?;
+        let usage = jobs::check(name, spec, planned.on_dummy_devices(), hang).await?;
         if let Some(measured) = margins.check(name, &planned, &usage)? {
             return Ok(measured.plan);
         }
@@ -82,13 +82,13 @@ async fn confirm(
 }
 
 /// Fails for any file that a load would fail on.
-pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, Denial> {
+pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, Rejection> {
     match jobs::survey(name, &setup.spec, None, hang).await {
         Finding::Surveyed(surveyed) => {
             let checked = jobs::check_tokenizer(name, &setup.spec, hang).await;
-            checked.map(|()| surveyed).map_err(Denial::Failed)
+            checked.map(|()| surveyed).map_err(Rejection::Failed)
         }
-        Finding::Failed { cause, .. } => Err(Denial::Failed(cause)),
+        Finding::Failed { cause, .. } => Err(Rejection::Failed(cause)),
         Finding::Unchanged => unreachable!("no stamp was given"),
     }
 }
@@ -97,7 +97,7 @@ pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surve
 pub async fn probed_ledger(
     supervisor: &Supervisor,
     remotes: Vec<String>,
-) -> Result<Ledger, Denial> {
+) -> Result<Ledger, Rejection> {
     supervisor.ask(Ask::Probe { remotes }).await?;
     supervisor.look(|core| core.ledger().clone()).await
 }

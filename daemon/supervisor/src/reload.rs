@@ -12,14 +12,14 @@ use crate::config_watch::Watch;
 use crate::handle::Supervisor;
 use crate::listeners::TcpListenerControl;
 use crate::preview;
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_config::HostLimits;
 use berth_config::{Config, ModelConfig};
 use berth_core::{
     Applicant, Ask, Core, Event, Ledger, Loaded, Reconfigured, Running, WorkerId, floor_fits,
 };
 
-type Caller = oneshot::Sender<Result<Applied, Denial>>;
+type Caller = oneshot::Sender<Result<Applied, Rejection>>;
 
 /// A config that is in force, though models may still be on their way to it.
 #[derive(Default)]
@@ -43,20 +43,20 @@ pub struct Reloader {
 
 impl Reloads {
     /// Returns once every change has applied. Later reloads do not wait for that.
-    pub async fn reload(&self) -> Result<Reloaded, Denial> {
+    pub async fn reload(&self) -> Result<Reloaded, Rejection> {
         let (caller, applied) = oneshot::channel();
-        self.orders.send(caller).map_err(|_| Denial::Stopping)?;
+        self.orders.send(caller).map_err(|_| Rejection::Stopping)?;
         let Applied {
             mut report,
             unsettled: models,
-        } = applied.await.map_err(|_| Denial::Stopping)??;
+        } = applied.await.map_err(|_| Rejection::Stopping)??;
         let (reply, _) = self.supervisor.ask(Ask::Settle { models }).await?;
         let outcomes = reply.outcomes();
         let has_failed = outcomes.iter().any(Result::is_err);
         let sentences = outcomes.into_iter().map(|(Ok(text) | Err(text))| text);
         report.changes.extend(sentences);
         if has_failed {
-            return Err(Denial::Failed(format!(
+            return Err(Rejection::Failed(format!(
                 "the config is in force, but not every model has followed it:\n{}",
                 report.changes.join("\n")
             )));
@@ -81,7 +81,7 @@ impl Reloader {
                 };
                 let mut outcome = match watch.read().await {
                     Ok(config) => self.reload(config, asked).await,
-                    Err(error) => Err(Denial::Failed(error.to_string())),
+                    Err(error) => Err(Rejection::Failed(error.to_string())),
                 };
                 match &mut outcome {
                     Ok(Applied { report, .. }) if caller.is_some() => {
@@ -89,7 +89,7 @@ impl Reloader {
                     }
                     Ok(Applied { report, .. }) if report.changes.is_empty() => {}
                     Ok(Applied { report, .. }) => untold = report.changes.clone(),
-                    Err(Denial::Stopping) => {}
+                    Err(Rejection::Stopping) => {}
                     Err(error) => {
                         tracing::error!("the config is rejected: {error}");
                         self.supervisor
@@ -105,7 +105,7 @@ impl Reloader {
     }
 
     /// A reload that nobody `asked` for does nothing where the config has stayed the same.
-    async fn reload(&self, config: Config, asked: bool) -> Result<Applied, Denial> {
+    async fn reload(&self, config: Config, asked: bool) -> Result<Applied, Rejection> {
         self.supervisor.read_store(&self.store).await;
         let next = config.clone();
         let look = move |core: &Core| {
@@ -124,7 +124,7 @@ impl Reloader {
             ("state_dir", &now.state_dir, &config.state_dir),
         ] {
             if now != next {
-                return Err(Denial::Failed(format!(
+                return Err(Rejection::Failed(format!(
                     "`{key}` cannot change from {} to {} while berthd runs. Restart it, or change the key back",
                     now.display(),
                     next.display(),
@@ -132,10 +132,10 @@ impl Reloader {
             }
         }
         let unaffected = self.unaffected(&config, affected).await?;
-        self.port.apply(&config).await.map_err(Denial::Failed)?;
+        self.port.apply(&config).await.map_err(Rejection::Failed)?;
         let outcome = self.supervisor.reconfigure(config, unaffected).await;
         if outcome.is_err() {
-            self.port.apply(&now).await.map_err(Denial::Failed)?;
+            self.port.apply(&now).await.map_err(Rejection::Failed)?;
         }
         let Reconfigured { changes, unsettled } = outcome?;
         let report = Reloaded {
@@ -150,7 +150,7 @@ impl Reloader {
         &self,
         config: &Config,
         affected: Vec<Loaded>,
-    ) -> Result<Vec<WorkerId>, Denial> {
+    ) -> Result<Vec<WorkerId>, Rejection> {
         let mut unaffected = Vec::new();
         if affected.is_empty() {
             return Ok(unaffected);
@@ -164,7 +164,7 @@ impl Reloader {
             match self.kept_workers(&loaded, config, &ledger).await {
                 Ok(workers) => unaffected.extend(workers),
                 Err(cause) => {
-                    return Err(Denial::Failed(format!(
+                    return Err(Rejection::Failed(format!(
                         "{} is loaded, and would no longer load: {cause}",
                         loaded.name
                     )));
@@ -219,8 +219,8 @@ impl Reloader {
         if kept.is_empty() {
             let surveyed = preview::surveyed(name, &next.setup, config.limits.hang)
                 .await
-                .map_err(|denial| denial.to_string())?;
-            let floor = place(next, &surveyed.survey)?.pin.floor;
+                .map_err(|rejection| rejection.to_string())?;
+            let floor = place(next, &surveyed.survey)?.pin.min;
             floor_fits(name, floor, pin_cap, next.pinning.limit)?;
         }
         Ok(kept)

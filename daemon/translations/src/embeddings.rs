@@ -1,7 +1,7 @@
 //! OpenAI's embeddings API.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use berth_protocol::{Answer, Input, Piece, Task};
+use berth_protocol::{Answer, Delta, Input, Task};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -59,9 +59,9 @@ pub fn parse(mut fields: Fields) -> Result<(Task, List), ApiError> {
 impl List {
     pub fn add(&mut self, answer: Answer) {
         match answer {
-            Answer::Piece {
+            Answer::Delta {
                 choice,
-                piece: Piece::Embedding(values),
+                delta: Delta::Embedding(values),
             } => self.data.push(Embedding {
                 object: "embedding",
                 index: choice,
@@ -71,7 +71,7 @@ impl List {
                 self.data.sort_by_key(|embedding| embedding.index);
                 self.usage = json!({ "prompt_tokens": usage.prompt, "total_tokens": usage.prompt });
             }
-            Answer::Accepted { .. } | Answer::Piece { .. } => {}
+            Answer::Accepted { .. } | Answer::Delta { .. } => {}
         }
     }
 }

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_api::control::{ErrorBody, ErrorDetail};
 use berth_protocol::RequestError;
 
@@ -63,19 +63,19 @@ impl ApiError {
     }
 }
 
-impl From<Denial> for ApiError {
-    fn from(denial: Denial) -> Self {
-        let (status, code) = match denial {
-            Denial::Unknown { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
-            Denial::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
-            Denial::Unavailable(_) | Denial::Stopping => {
+impl From<Rejection> for ApiError {
+    fn from(rejection: Rejection) -> Self {
+        let (status, code) = match rejection {
+            Rejection::Unknown { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
+            Rejection::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Rejection::Unavailable(_) | Rejection::Stopping => {
                 (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
             }
-            Denial::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "load_failed"),
+            Rejection::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "load_failed"),
         };
         Self {
             code: Some(code),
-            ..Self::new(status, denial)
+            ..Self::new(status, rejection)
         }
     }
 }

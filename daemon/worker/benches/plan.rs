@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use berth_plan::{
-    ContextWish, Device, DeviceAddress, DeviceKind, Host, Machine, Margins, Policy, Request,
-    Survey, Wishes,
+    ContextLength, ContextSettings, Device, DeviceAddress, DeviceKind, Host, Machine, Margins,
+    PlanInput, Policy, Survey,
 };
 use berth_protocol::{HostKernels, ModelParts, ModelSpec};
 use berth_test_models::{SHAPES, hollow};
@@ -20,23 +20,23 @@ fn main() {
     for name in SHAPES {
         let path = hollow(name, &folder);
         for (label, context) in [
-            ("32768", ContextWish::Tokens(32768)),
-            ("max", ContextWish::Max),
+            ("32768", ContextLength::Tokens(32768)),
+            ("max", ContextLength::Max),
         ] {
-            let wishes = Wishes {
+            let settings = ContextSettings {
                 context,
-                ..Wishes::default()
+                ..ContextSettings::default()
             };
             let spec = ModelSpec {
                 parts: ModelParts { main: path.clone() },
-                wishes,
+                settings,
                 kernels: HostKernels::Berth,
                 threads: None,
             };
             let take = || survey(&spec).expect("a survey");
             let (surveyed, surveying) = (take(), median(3, take));
-            let once = planning(&surveyed, wishes, 1);
-            let scaled = planning(&deeper(&surveyed), wishes, SCALE as u64);
+            let once = planning(&surveyed, settings, 1);
+            let scaled = planning(&deeper(&surveyed), settings, SCALE as u64);
             let ratio = scaled.div_duration_f64(once);
             println!("{name:20}{label:>7}{surveying:>9.0?}{once:>9.0?}{scaled:>9.0?}{ratio:>7.1}");
         }
@@ -56,7 +56,7 @@ fn median<T>(runs: usize, mut work: impl FnMut() -> T) -> Duration {
 }
 
 /// On cards of 8, 12 and 16 GiB and a host with 64 GiB, all times `scale`.
-fn planning(survey: &Survey, wishes: Wishes, scale: u64) -> Duration {
+fn planning(survey: &Survey, settings: ContextSettings, scale: u64) -> Duration {
     let card = |gib: u64| Device {
         name: format!("card{gib}"),
         address: DeviceAddress::Local {
@@ -75,12 +75,12 @@ fn planning(survey: &Survey, wishes: Wishes, scale: u64) -> Duration {
         },
         devices: [8, 12, 16].map(card).into(),
     };
-    let request = Request {
+    let request = PlanInput {
         model: "model",
         policy_name: None,
         machine: &machine,
         policy: &Policy::default(),
-        wishes,
+        settings,
         survey,
     };
     median(101, || {

@@ -36,7 +36,7 @@ pub fn run_child() -> ExitCode {
         Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
         Job::Serve(load) => {
             let _ = prctl::set_name(c"berthd-worker");
-            heartbeat::start(Some(&load.placement), beats, Some(Event::Pulse));
+            heartbeat::start(Some(&load.placement), beats, Some(Event::Heartbeat));
         }
     }
     match job {

@@ -9,7 +9,7 @@ use std::{fs, io, thread};
 use berth_plan::{DeviceAddress, Placement};
 use nix::sys::resource::{UsageWho, getrusage};
 
-use berth_protocol::PULSE;
+use berth_protocol::HEARTBEAT_INTERVAL;
 use serde::Serialize;
 
 use crate::channel::Outbox;
@@ -55,10 +55,10 @@ pub fn start(
 ) {
     let mut devices = placement.into_iter().flat_map(|it| &it.devices);
     let has_remote = devices.any(|device| matches!(device.address, DeviceAddress::Remote(_)));
-    spawn_named("pulse", move || {
+    spawn_named("heartbeat", move || {
         let mut last = Signs::default();
         loop {
-            outbox.watch(PULSE);
+            outbox.watch(HEARTBEAT_INTERVAL);
             let now = Signs::read(has_remote);
             if let Some(beat) = beat.as_ref().filter(|_| now.shows_life_since(&last)) {
                 outbox.send(beat);

@@ -42,7 +42,7 @@ fn a_tokenizer_is_checked_once_and_only_before_an_eviction() {
     world.tokenizers_fail = true;
     let ticket = world.request("big");
     assert_eq!(
-        world.denial(ticket),
+        world.rejection(ticket),
         "big cannot load: its tokenizer is unknown"
     );
     assert_eq!(world.ready(), ["a", "b"]);
@@ -136,10 +136,10 @@ fn nothing_is_evicted_for_a_bad_file_or_a_model_that_can_never_fit() {
     ));
     world.answer("good");
     let (bad, huge) = (world.request("bad"), world.request("huge"));
-    assert_eq!(world.denial(bad), "bad cannot load: the file is empty");
+    assert_eq!(world.rejection(bad), "bad cannot load: the file is empty");
     assert!(
         world
-            .denial(huge)
+            .rejection(huge)
             .contains("device \"cuda:0\" needs 19.5 GiB and has 10.0 GiB")
     );
     assert_eq!(world.ready(), ["good"]);
@@ -201,7 +201,7 @@ fn a_model_waits_for_a_missing_device_and_holds_nobody_up() {
     assert_eq!(world.model("a").state, ModelState::Waiting);
     world.answer("b");
     world.pass(3600);
-    assert!(world.denial(early).contains("cuda:0 was not found"));
+    assert!(world.rejection(early).contains("cuda:0 was not found"));
     world.cards = 1;
     world.pass(30);
     assert_eq!(world.ready(), ["a", "b"]);
@@ -237,10 +237,10 @@ fn a_pin_floor_that_cannot_be_met_fails_the_load() {
     ] {
         let mut world = World::new(&(models(&[("a", 100)]) + limit));
         let request = world.request("a");
-        let denial = world.denial(request);
+        let rejection = world.rejection(request);
         assert!(
-            denial.contains("needs 1.0 MiB of pinned memory") && denial.contains(setting),
-            "{denial}"
+            rejection.contains("needs 1.0 MiB of pinned memory") && rejection.contains(setting),
+            "{rejection}"
         );
         assert_eq!(
             (world.spawned, world.model("a").state),

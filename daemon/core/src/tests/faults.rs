@@ -56,7 +56,7 @@ fn requests_sit_out_a_short_back_off_and_are_told_of_a_long_one() {
     let request = world.request("a");
     assert!(
         world
-            .denial(request)
+            .rejection(request)
             .contains("was killed\nIt is tried again in")
     );
 }
@@ -105,7 +105,7 @@ fn a_process_that_cannot_be_killed_keeps_its_memory_and_holds_nobody_up() {
     world.wedge(stuck);
     world.answer("small");
     world.pass(60);
-    assert!(world.denial(request).contains("has not ended"));
+    assert!(world.rejection(request).contains("has not ended"));
     assert_eq!(world.model("a").state, ModelState::Waiting);
     world.kill(stuck);
     world.pass(30);

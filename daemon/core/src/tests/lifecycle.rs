@@ -4,7 +4,7 @@ use berth_api::ModelState;
 
 use super::world::{MIB, World, models};
 use crate::{Ask, Event, Reply};
-use berth_api::Denial;
+use berth_api::Rejection;
 
 fn one_model(settings: &str) -> String {
     models(&[("a", 100)]) + settings
@@ -25,7 +25,7 @@ fn each_load_mode_loads_when_it_says() {
     world.settle();
     assert_eq!(world.ready(), ["early"]);
     let refused = world.request("manual");
-    assert!(world.denial(refused).contains("ctl load manual"));
+    assert!(world.rejection(refused).contains("ctl load manual"));
     world.ask(load("manual"));
     world.answer("manual");
     world.answer("lazy");
@@ -52,7 +52,7 @@ fn failed_loads_back_off_unless_the_file_changes_or_an_operator_insists() {
         let request = world.request("a");
         assert!(
             world
-                .denial(request)
+                .rejection(request)
                 .starts_with("a cannot load: its worker gave up")
         );
         world.pass(1);
@@ -75,7 +75,7 @@ fn the_queue_is_bounded() {
     let [first, _, third] = [(); 3].map(|()| world.request("a"));
     assert!(matches!(
         world.replies[&third],
-        Err(Denial::QueueFull { .. })
+        Err(Rejection::QueueFull { .. })
     ));
     world.leave(first);
     world.answer("a");
@@ -136,7 +136,7 @@ fn stopping_refuses_the_queue_and_gives_running_requests_their_time() {
     let mut world = World::new(&models(&[("a", 8000), ("b", 8000)]));
     let (_running, queued) = (world.request("a"), world.request("b"));
     world.tell(Event::Stop);
-    assert_eq!(world.replies[&queued], Err(Denial::Stopping));
+    assert_eq!(world.replies[&queued], Err(Rejection::Stopping));
     world.pass(29);
     assert!(!world.core.is_finished());
     world.pass(1);

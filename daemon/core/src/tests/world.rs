@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use berth_api::{Denial, ModelState, ModelStatus, PinnedBy};
+use berth_api::{ModelState, ModelStatus, PinnedBy, Rejection};
 use berth_plan::{DeviceAddress, PinDemand, Placement, Usage};
 use berth_protocol::{Load, ModelSpec, PinStats};
 
@@ -51,7 +51,7 @@ pub struct World {
     pub spawned: usize,
     /// What a restart would find on disk.
     pub remembered: Vec<Remembered>,
-    pub replies: BTreeMap<Ticket, Result<Reply, Denial>>,
+    pub replies: BTreeMap<Ticket, Result<Reply, Rejection>>,
     /// The callers who have not left.
     pub present: Vec<Ticket>,
     tickets: u64,
@@ -79,7 +79,7 @@ pub struct Process {
 
 enum Order {
     Load,
-    Tune(u64),
+    Update(u64),
     Stop,
 }
 
@@ -164,7 +164,7 @@ impl World {
         self.tell(Event::Leave(ticket));
     }
 
-    pub fn reconfigure(&mut self, config: &str) -> Result<Reconfigured, Denial> {
+    pub fn reconfigure(&mut self, config: &str) -> Result<Reconfigured, Rejection> {
         let outcome = self.core.reconfigure(parse(config), &[]);
         self.tell(Event::Tick);
         outcome
@@ -175,7 +175,7 @@ impl World {
     }
 
     #[track_caller]
-    pub fn denial(&self, ticket: Ticket) -> String {
+    pub fn rejection(&self, ticket: Ticket) -> String {
         self.replies[&ticket].as_ref().unwrap_err().to_string()
     }
 
@@ -327,7 +327,7 @@ impl World {
                 ..
             } => self.spawn(worker, model, *load),
             Action::Remember(models) => self.remembered = models,
-            Action::Tune(id, tuning) => self.order(id, Order::Tune(tuning.lease)),
+            Action::Update(id, live) => self.order(id, Order::Update(live.lease)),
             Action::Stop {
                 worker, at_once, ..
             } => {
@@ -352,11 +352,11 @@ impl World {
         Load {
             spec,
             placement,
-            tuning,
+            live,
             ..
         }: Load,
     ) {
-        assert!(tuning.lease >= placement.pin.floor && tuning.lease % 4096 == 0);
+        assert!(live.lease >= placement.pin.min && live.lease % 4096 == 0);
         let Model {
             config, workers, ..
         } = &self.core.models[&model];
@@ -383,7 +383,7 @@ impl World {
                 model,
                 placement,
                 usage,
-                locked: tuning.lease,
+                locked: live.lease,
                 is_stuck: false,
                 orders: VecDeque::new(),
             },
@@ -407,7 +407,7 @@ impl World {
                 ..PinnedBy::default()
             },
             demand: PinDemand {
-                want: PIN_WANT,
+                max: PIN_WANT,
                 ..process.placement.pin
             },
             note: None,
@@ -418,9 +418,9 @@ impl World {
                 self.tell(Event::Worker(id, Report::Pins(pins)));
                 Report::Ready(usage)
             }
-            Some(Order::Tune(lease)) => {
+            Some(Order::Update(lease)) => {
                 process.locked = lease;
-                Report::Tuned(stats(process))
+                Report::Updated(stats(process))
             }
             Some(Order::Load | Order::Stop) => return self.end(id, "its worker gave up", false),
             None => return,

@@ -199,7 +199,7 @@ fn registered_memory_needs_no_right_to_lock() {
         limit_locks(64 << 10);
         let experts = Experts::new(Backing::File);
         let mut pins = experts.pins(Some(STAGING), &[0]);
-        let all = pins.want();
+        let all = pins.max_lease();
         lease(&mut pins, all, true);
         let pinned = pins.pinned();
         assert_eq!(

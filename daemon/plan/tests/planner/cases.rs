@@ -1,7 +1,7 @@
 //! One behaviour at a time.
 
 use berth_plan::{
-    ContextWish, DeviceKind, HOST, KvType, MIN_STAGING, Margins, PlaceUsage, Planned, Refusal,
+    ContextLength, DeviceKind, HOST, KvType, MIN_STAGING, Margins, PlaceUsage, Planned, Refusal,
     Strategy, Usage,
 };
 
@@ -132,7 +132,7 @@ fn a_layer_too_big_for_any_device_is_spread() {
 #[test]
 fn the_largest_context_keeps_the_layers_on_the_gpu() {
     let mut case = Case::new(alike(10, 80, 0), &[1240]);
-    case.wishes.context = ContextWish::Max;
+    case.settings.context = ContextLength::Max;
     let planned = case.plan().unwrap();
     assert_eq!(planned.plan.context, 2 * CONTEXT);
     assert_eq!(planned.placement.host_layers, 0);
@@ -160,7 +160,7 @@ fn the_dense_cut_leaves_room_for_experts() {
 #[test]
 fn layers_and_experts_share_devices_where_the_host_has_no_room_for_the_executor() {
     let mut case = Case::new(alike(4, 80, 160), &[500, 620]);
-    (case.wishes.mmap, case.machine.host.budget) = (false, 100 * MIB);
+    (case.settings.mmap, case.machine.host.budget) = (false, 100 * MIB);
     let planned = case.plan().unwrap();
     let experts = places(&planned).map(|place| place.expert_layers.len());
     assert_eq!((experts.sum::<usize>(), planned.plan.host.cold), (4, 0));
@@ -180,8 +180,8 @@ fn a_hot_budget_is_shared_by_the_pool_and_the_host_holds_the_rest() {
     // The first device also streams 32 MiB of experts.
     assert_eq!(caches(&planned), [134, 166]);
     assert_eq!(planned.plan.host.cold, (24 * 32 - 300) * MIB);
-    assert_eq!(planned.placement.pin.floor, MIN_STAGING);
-    assert_eq!(planned.placement.pin.want, (8 + 24 * 32) * MIB);
+    assert_eq!(planned.placement.pin.min, MIN_STAGING);
+    assert_eq!(planned.placement.pin.max, (8 + 24 * 32) * MIB);
 
     case.policy.hot_strategy = Strategy::Fill;
     assert_eq!(caches(&case.plan().unwrap()), [300]);
@@ -207,7 +207,7 @@ fn cold_experts_go_down_the_list_and_then_stay_on_disk() {
         (300 * MIB, 610 * MIB)
     );
 
-    case.wishes.mmap = false;
+    case.settings.mmap = false;
     let shortfall = case.shortfall();
     assert!(shortfall.device == HOST && shortfall.mmap);
 }

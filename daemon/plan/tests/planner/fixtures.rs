@@ -2,9 +2,9 @@
 
 use berth_api::Place;
 use berth_plan::{
-    Compute, ContextWish, Device, DeviceAddress, DeviceKind, Experts, Host, KvType, Layer, Machine,
-    Margins, Matrix, OwnKernels, Planned, Policy, Refusal, Request, Sample, Shortfall, Survey,
-    Weight, Wishes,
+    Compute, ContextLength, ContextSettings, Device, DeviceAddress, DeviceKind, Experts, Host,
+    KvType, Layer, Machine, Margins, Matrix, OwnKernels, PlanInput, Planned, Policy, Refusal,
+    Sample, Shortfall, Survey, Weight,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -15,7 +15,7 @@ pub const EXPERTS: u32 = 16;
 pub struct Case {
     pub machine: Machine,
     pub policy: Policy,
-    pub wishes: Wishes,
+    pub settings: ContextSettings,
     pub survey: Survey,
 }
 
@@ -42,9 +42,9 @@ impl Case {
                 devices: devices.collect(),
             },
             policy: Policy::default(),
-            wishes: Wishes {
-                context: ContextWish::Tokens(CONTEXT),
-                ..Wishes::default()
+            settings: ContextSettings {
+                context: ContextLength::Tokens(CONTEXT),
+                ..ContextSettings::default()
             },
             survey,
         }
@@ -56,12 +56,12 @@ impl Case {
     }
 
     pub fn plan_with(&self, margins: &Margins) -> Result<Planned, Refusal> {
-        let request = Request {
+        let request = PlanInput {
             model: "qwen",
             policy_name: Some("split"),
             machine: &self.machine,
             policy: &self.policy,
-            wishes: self.wishes,
+            settings: self.settings,
             survey: &self.survey,
         };
         berth_plan::plan(&request, margins)

@@ -75,7 +75,7 @@ fn without_kernels_for_the_processor_everything_is_repacked_and_nothing_pinned()
         planned.plan.host.total,
         covered(&[]).plan().unwrap().plan.host.total
     );
-    assert_eq!((planned.placement.pin.want, planned.plan.pin), (0, 0));
+    assert_eq!((planned.placement.pin.max, planned.plan.pin), (0, 0));
     assert_notes(
         &planned,
         "Q4_K experts of layers 0-3, since berth has none for this processor. They are repacked",
@@ -121,7 +121,7 @@ fn experts_leave_the_executor_only_where_ggml_repacks_some_of_them() {
     let planned = case.plan().unwrap();
     assert_eq!(repacked_layers(&planned), [1]);
     assert_eq!(
-        (planned.plan.host.repacked, planned.placement.pin.want),
+        (planned.plan.host.repacked, planned.placement.pin.max),
         (32 * MIB, 3 * 64 * MIB)
     );
     assert_notes(

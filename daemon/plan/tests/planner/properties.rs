@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_plan::{ContextWish, HOST, OwnKernels, Planned, Policy, Refusal, Strategy as Division};
+use berth_plan::{ContextLength, HOST, OwnKernels, Planned, Policy, Refusal, Strategy as Division};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::subsequence;
@@ -59,7 +59,7 @@ prop_compose! {
         (mmap, has_kernels) in (proptest::bool::weighted(0.8), any::<bool>()),
     ) -> Case {
         let mut case = Case::new(survey(&sketches), &budgets);
-        (case.policy, case.wishes.mmap, case.machine.host.budget) = (policy, mmap, host * MIB);
+        (case.policy, case.settings.mmap, case.machine.host.budget) = (policy, mmap, host * MIB);
         (case.survey.common, case.survey.tied) = (common * MIB, tied * 10 * MIB);
         case.survey.layers.last_mut().unwrap().matrices[0].tied = tied > 0;
         if !has_kernels {
@@ -82,7 +82,7 @@ fn assert_every_tensor_has_one_home(case: &Case, planned: &Planned) {
         .collect();
     assert_eq!(homes.len(), survey.layers.len());
 
-    let sample = survey.at(planned.plan.context, case.wishes.kv).unwrap();
+    let sample = survey.at(planned.plan.context, case.settings.kv).unwrap();
     let mut weights = vec![0; devices.len() + 1];
     let (mut state, mut experts) = (weights.clone(), weights.clone());
     weights[0] = survey.input;
@@ -130,7 +130,7 @@ fn assert_every_tensor_has_one_home(case: &Case, planned: &Planned) {
     }
     let homed: u64 = places(planned).map(|p| p.hot + p.cold + p.mapped).sum();
     assert!(homed >= survey.expert_bytes());
-    assert!(case.wishes.mmap || planned.plan.host.cold == executor);
+    assert!(case.settings.mmap || planned.plan.host.cold == executor);
 }
 
 /// The lowest share of the fullest device, over every way to cut the layers in order.
@@ -231,11 +231,11 @@ proptest! {
             case.plan().is_ok()
         };
         if let Some(context) = shortfall.context {
-            assert!(fits(&|case| case.wishes.context = ContextWish::Tokens(context)));
-            assert!(!fits(&|case| case.wishes.context = ContextWish::Tokens(context + 256)));
+            assert!(fits(&|case| case.settings.context = ContextLength::Tokens(context)));
+            assert!(!fits(&|case| case.settings.context = ContextLength::Tokens(context + 256)));
         }
-        assert!(shortfall.kv.is_none_or(|kv| fits(&|case| case.wishes.kv = kv)));
-        assert_eq!(shortfall.mmap, fits(&|case| case.wishes.mmap = true));
+        assert!(shortfall.kv.is_none_or(|kv| fits(&|case| case.settings.kv = kv)));
+        assert_eq!(shortfall.mmap, fits(&|case| case.settings.mmap = true));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use berth_config::RequestDefaults;
 use berth_core::{Ending, Report, WorkerId};
-use berth_protocol::{Answer, Command, Counts, Event, Job, Load, RequestError, Tuning};
+use berth_protocol::{Answer, Command, Counts, Event, Job, LiveSettings, Load, RequestError};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -28,7 +28,7 @@ pub struct WorkerHandle {
 enum Outgoing {
     Start(PendingRequest, Arc<RequestDefaults>),
     CancelClosed,
-    Tune(Tuning),
+    Update(LiveSettings),
     Stop { cause: String, at_once: bool },
 }
 
@@ -71,8 +71,8 @@ impl WorkerHandle {
         self.send(Outgoing::CancelClosed);
     }
 
-    pub fn tune(&self, tuning: Tuning) {
-        self.send(Outgoing::Tune(tuning));
+    pub fn update(&self, live: LiveSettings) {
+        self.send(Outgoing::Update(live));
     }
 
     /// Requests that are still running fail with `cause`. A worker that is stopped `at_once` does
@@ -205,7 +205,7 @@ impl WorkerConnection {
                 let closed = self.requests.extract_if(.., |_, it| !it.is_open());
                 closed.for_each(|(id, _)| send(Command::Cancel { id }));
             }
-            Outgoing::Tune(tuning) => send(Command::Tune(tuning)),
+            Outgoing::Update(live) => send(Command::Update(live)),
             Outgoing::Stop { cause, at_once } => {
                 self.was_dismissed = self.ending.is_none();
                 let within = if at_once { Duration::ZERO } else { EXIT_WAIT };
@@ -217,11 +217,11 @@ impl WorkerConnection {
 
     fn receive(&mut self, event: Event) {
         match event {
-            Event::Pulse => self.silence.end(),
+            Event::Heartbeat => self.silence.end(),
             Event::Loading(share) => self.report(Report::Loading(share)),
             Event::Ready(usage) => self.report(Report::Ready(usage)),
             Event::Pins(pins) => self.report(Report::Pins(pins)),
-            Event::Tuned(pins) => self.report(Report::Tuned(pins)),
+            Event::Updated(pins) => self.report(Report::Updated(pins)),
             Event::Counts(counts) => {
                 self.meters
                     .count(mem::replace(&mut self.counts, counts), counts);
@@ -242,7 +242,7 @@ impl WorkerConnection {
     }
 
     fn answer(&mut self, id: u64, answer: Result<Answer, RequestError>) {
-        if !matches!(answer, Ok(Answer::Piece { .. })) {
+        if !matches!(answer, Ok(Answer::Delta { .. })) {
             self.unread.retain(|&other| other != id);
         }
         // The worker has yet to read the `Cancel` of a request that is not here.
@@ -253,7 +253,7 @@ impl WorkerConnection {
         if has_run && !mem::replace(&mut self.has_answered, true) {
             self.report(Report::Answered);
         }
-        if matches!(answer, Ok(Answer::Accepted { .. } | Answer::Piece { .. })) {
+        if matches!(answer, Ok(Answer::Accepted { .. } | Answer::Delta { .. })) {
             self.requests.entry(id).and_modify(|it| it.answer(answer));
         } else if let Some(mut request) = self.requests.remove(&id) {
             request.answer(answer);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_protocol::PULSE;
+use berth_protocol::HEARTBEAT_INTERVAL;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 /// Counts ticks, so that a time in which the supervisor itself stood still does not count.
@@ -13,7 +13,7 @@ pub struct Silence {
 
 impl Silence {
     pub fn new() -> Self {
-        let mut ticks = interval_at(Instant::now() + PULSE, PULSE);
+        let mut ticks = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             ticks,
@@ -29,7 +29,7 @@ impl Silence {
     pub async fn outlasts(&mut self, limit: impl Fn() -> Duration) -> Duration {
         while self.length <= limit() {
             self.ticks.tick().await;
-            self.length += PULSE;
+            self.length += HEARTBEAT_INTERVAL;
         }
         limit()
     }

@@ -22,8 +22,8 @@ use super::App;
 use super::body::read_json;
 use crate::children::jobs;
 use crate::preview;
-use berth_api::Denial;
-use berth_config::{ModelConfig, context_wish};
+use berth_api::Rejection;
+use berth_config::{ModelConfig, context_length};
 use berth_core::{Ask, Core};
 use berth_translations::ApiError;
 
@@ -143,7 +143,7 @@ async fn plan(State(app): State<App>, request: Request) -> Result<Json<Plan>, Ap
             .await?;
     }
     if let Some(context) = request.context {
-        config.setup.spec.wishes.context = context_wish(context);
+        config.setup.spec.settings.context = context_length(context);
     }
     Ok(Json(match request.rig {
         Some(rig) => {
@@ -167,7 +167,7 @@ struct Target {
 }
 
 /// A name comes first. Anything else is a path, if it looks like one or leads to a file.
-async fn resolve(app: &App, ModelRef { model, folder }: ModelRef) -> Result<Target, Denial> {
+async fn resolve(app: &App, ModelRef { model, folder }: ModelRef) -> Result<Target, Rejection> {
     let path: PathBuf = folder
         .unwrap_or_else(|| "/".into())
         .join(&model)

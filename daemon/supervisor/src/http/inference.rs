@@ -13,7 +13,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_protocol::Task;
 use berth_translations::{
     ApiError, Call, Fields, SseStream, Transcript, Writer, anthropic, embeddings, models, openai,
@@ -117,12 +117,12 @@ async fn one_model(
     let Path(name) = name.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
     if !names(&app).await?.contains(&name) {
         let hint = "/v1/models lists them all".into();
-        return Err(Denial::Unknown { name, hint }.into());
+        return Err(Rejection::Unknown { name, hint }.into());
     }
     Ok(Json(models::one(&name, is_anthropic(&headers))))
 }
 
-async fn names(app: &App) -> Result<Vec<String>, Denial> {
+async fn names(app: &App) -> Result<Vec<String>, Rejection> {
     let names = app.supervisor.look(|core| {
         let models = core.list().into_iter().map(|model| model.name);
         let aliases = core.aliases().map(|(alias, _)| alias.clone());

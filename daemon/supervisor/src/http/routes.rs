@@ -5,7 +5,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::get;
 use axum::{Json, Router};
-use berth_api::Denial;
+use berth_api::Rejection;
 use berth_translations::ApiError;
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ fn finish(routes: Router<App>, app: App) -> Router {
 
 async fn health(State(app): State<App>) -> Result<Json<Value>, ApiError> {
     if app.supervisor.look(|core| core.is_stopping()).await? {
-        return Err(Denial::Stopping.into());
+        return Err(Rejection::Stopping.into());
     }
     Ok(Json(json!({ "status": "ok" })))
 }

@@ -8,7 +8,7 @@ use berth_protocol::{Answer, Counts, RequestError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 
-use berth_api::Denial;
+use berth_api::Rejection;
 
 /// From a cached prompt on a GPU to the load of a huge model from a slow disk.
 const SECONDS: [f64; 16] = [
@@ -134,11 +134,11 @@ impl RequestMeter {
 
     pub fn hear(&mut self, answer: &Result<Answer, RequestError>) {
         match answer {
-            Ok(Answer::Piece { .. }) if self.stage == Stage::Begun => {
+            Ok(Answer::Delta { .. }) if self.stage == Stage::Begun => {
                 self.stage = Stage::Answering;
                 self.observe(&self.meters.first_token);
             }
-            Ok(Answer::Accepted { .. } | Answer::Piece { .. }) => {}
+            Ok(Answer::Accepted { .. } | Answer::Delta { .. }) => {}
             Ok(Answer::Done { usage }) => {
                 // A request that only counts tokens has run nothing.
                 if self.stage != Stage::Waiting {
@@ -155,10 +155,10 @@ impl RequestMeter {
         }
     }
 
-    pub fn deny(&mut self, denial: &Denial) {
-        self.end(match denial {
-            Denial::QueueFull { .. } => Outcome::QueueFull,
-            Denial::Failed(_) => Outcome::Failed,
+    pub fn reject(&mut self, rejection: &Rejection) {
+        self.end(match rejection {
+            Rejection::QueueFull { .. } => Outcome::QueueFull,
+            Rejection::Failed(_) => Outcome::Failed,
             _ => Outcome::Unavailable,
         });
     }

@@ -1,7 +1,7 @@
 //! For any pieces that a worker may send, a client that follows a stream ends up with the whole
 //! answer. Each API's client is played here, and checks the order of events as it goes.
 
-use berth_protocol::{Answer, Finish, Logprob, Piece, TokenLogprobs, TokenUsage};
+use berth_protocol::{Answer, Delta, Finish, Logprob, TokenLogprobs, TokenUsage};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -14,7 +14,7 @@ use crate::{anthropic, openai, responses};
 
 const TEXT: &str = "[a\"\\\\\n\r é€🦀]{1,3}";
 
-fn prose() -> impl Strategy<Value = Piece> {
+fn prose() -> impl Strategy<Value = Delta> {
     let text = TEXT.prop_map(|text| {
         let chosen = Logprob {
             bytes: text.clone().into(),
@@ -22,56 +22,56 @@ fn prose() -> impl Strategy<Value = Piece> {
         };
         let top = vec![chosen.clone()];
         let logprobs = vec![TokenLogprobs { chosen, top }];
-        Piece::Text { text, logprobs }
+        Delta::Text { text, logprobs }
     });
-    prop_oneof![text, TEXT.prop_map(Piece::Reasoning)]
+    prop_oneof![text, TEXT.prop_map(Delta::Reasoning)]
 }
 
 /// Its arguments come a character at a time, or not at all, and prose may interrupt them.
-fn call() -> impl Strategy<Value = Vec<Piece>> {
+fn call() -> impl Strategy<Value = Vec<Delta>> {
     let interruption = proptest::option::of((prose(), 1..12usize));
     (any::<u32>(), proptest::option::of(TEXT), interruption).prop_map(
         |(id, value, interruption)| {
-            let mut pieces = vec![Piece::Call {
+            let mut deltas = vec![Delta::Call {
                 id: id.to_string(),
                 name: "f".into(),
             }];
             let arguments = value.map_or(String::new(), |value| json!({ "x": value }).to_string());
-            pieces.extend(arguments.chars().map(|each| Piece::Arguments(each.into())));
+            deltas.extend(arguments.chars().map(|each| Delta::Arguments(each.into())));
             if let Some((prose, at)) = interruption {
-                pieces.insert(at.min(pieces.len()), prose);
+                deltas.insert(at.min(deltas.len()), prose);
             }
-            pieces
+            deltas
         },
     )
 }
 
-fn choice() -> impl Strategy<Value = Vec<Piece>> {
+fn choice() -> impl Strategy<Value = Vec<Delta>> {
     let runs = vec(prop_oneof![vec(prose(), 1..4), call()], 0..5);
     (runs, 0..4, 0..6usize).prop_map(|(runs, ending, lost)| {
-        let mut pieces = runs.concat();
+        let mut deltas = runs.concat();
         let finish = match ending {
             0 => Finish::End,
             1 => Finish::Stop("x".into()),
             2 => Finish::Calls,
             _ => {
-                pieces.truncate(pieces.len().saturating_sub(lost));
+                deltas.truncate(deltas.len().saturating_sub(lost));
                 Finish::Length
             }
         };
-        pieces.push(Piece::Finish(finish));
-        pieces
+        deltas.push(Delta::Finish(finish));
+        deltas
     })
 }
 
 /// The events and the whole answer. The choices take turns, with a silence before each round.
-fn tell(writer: impl Writer, choices: &[Vec<Piece>]) -> (Vec<Value>, Value) {
+fn tell(writer: impl Writer, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
     let mut stream = SseStream::new(writer, Transcript::new(choices.len() as u32, 9));
     for round in 0..choices.iter().map(Vec::len).max().unwrap() {
         stream.keep_alive();
-        for (choice, pieces) in (0..).zip(choices) {
-            if let Some(piece) = pieces.get(round).cloned() {
-                stream.add(Ok(Answer::Piece { choice, piece }));
+        for (choice, deltas) in (0..).zip(choices) {
+            if let Some(delta) = deltas.get(round).cloned() {
+                stream.add(Ok(Answer::Delta { choice, delta }));
             }
         }
     }
@@ -225,8 +225,8 @@ fn follow_message(events: &[Value]) -> Value {
 }
 
 /// What one kind of piece said, whatever came between.
-fn said(pieces: &[Piece], pick: fn(&Piece) -> Option<&String>) -> String {
-    pieces.iter().filter_map(pick).map(String::as_str).collect()
+fn said(deltas: &[Delta], pick: fn(&Delta) -> Option<&String>) -> String {
+    deltas.iter().filter_map(pick).map(String::as_str).collect()
 }
 
 proptest! {
@@ -250,7 +250,7 @@ proptest! {
             accumulate(&mut streamed, &event["choices"]);
         }
         prop_assert_eq!(&events.last().unwrap()["usage"], &whole["usage"]);
-        for (index, pieces) in choices.iter().enumerate() {
+        for (index, deltas) in choices.iter().enumerate() {
             let (streamed, whole) = (&streamed[index], &whole["choices"][index]);
             for field in ["role", "content", "reasoning_content", "tool_calls"] {
                 prop_assert_eq!(&streamed["message"][field], &whole["message"][field]);
@@ -259,13 +259,13 @@ proptest! {
             let tokens = |choice: &Value| choice["logprobs"]["content"].as_array().cloned();
             prop_assert_eq!(tokens(streamed).unwrap_or_default(), tokens(whole).unwrap());
 
-            let text = said(pieces, |piece| match piece {
-                Piece::Text { text, .. } => Some(text),
+            let text = said(deltas, |delta| match delta {
+                Delta::Text { text, .. } => Some(text),
                 _ => None,
             });
             prop_assert_eq!(whole["message"]["content"].as_str().unwrap_or(""), text);
-            let arguments = said(pieces, |piece| match piece {
-                Piece::Arguments(text) => Some(text),
+            let arguments = said(deltas, |delta| match delta {
+                Delta::Arguments(text) => Some(text),
                 _ => None,
             });
             let calls = whole["message"]["tool_calls"].as_array().into_iter().flatten();
@@ -275,20 +275,20 @@ proptest! {
     }
 
     #[test]
-    fn a_streamed_response_adds_up_to_the_whole(pieces in choice(), summarised: bool) {
+    fn a_streamed_response_adds_up_to_the_whole(deltas in choice(), summarised: bool) {
         let reasoning = json!({ "reasoning": { "summary": summarised.then_some("auto") } });
         let body = json!({ "model": "m", "input": "Hi" });
         let call = responses::parse(fields(body, reasoning).unwrap()).unwrap();
-        let (events, whole) = tell(call.writer, &[pieces]);
+        let (events, whole) = tell(call.writer, &[deltas]);
         prop_assert_eq!(follow_response(&events), whole);
     }
 
     #[test]
-    fn a_streamed_message_adds_up_to_the_whole(pieces in choice(), omitted: bool) {
+    fn a_streamed_message_adds_up_to_the_whole(deltas in choice(), omitted: bool) {
         let thinking = json!({ "type": "adaptive", "display": omitted.then_some("omitted") });
         let body = json!({ "model": "m", "max_tokens": 7, "messages": [{ "role": "user", "content": "Hi" }] });
         let call = anthropic::parse(fields(body, json!({ "thinking": thinking })).unwrap()).unwrap();
-        let (events, whole) = tell(call.writer, &[pieces]);
+        let (events, whole) = tell(call.writer, &[deltas]);
         prop_assert_eq!(follow_message(&events), whole);
     }
 }

@@ -1,7 +1,7 @@
 //! Folds a worker's pieces into an answer. A stream tells the steps of this fold, and a whole
 //! answer its result, so the two cannot differ.
 
-use berth_protocol::{Answer, Finish, Piece, TokenLogprobs, TokenUsage};
+use berth_protocol::{Answer, Delta, Finish, TokenLogprobs, TokenUsage};
 
 pub struct Transcript {
     pub choices: Vec<Choice>,
@@ -16,7 +16,7 @@ pub struct Choice {
     pub calls: usize,
     /// What came after the last call, whose arguments may still grow. A stream cannot go back to
     /// a part that it has closed.
-    held: Vec<Piece>,
+    held: Vec<Delta>,
 }
 
 pub struct Part {
@@ -73,9 +73,9 @@ impl Transcript {
     /// `tell` hears of each step, with the index of its choice.
     pub fn add(&mut self, answer: Answer, mut tell: impl FnMut(usize, &Choice, Step)) {
         match answer {
-            Answer::Piece { choice, piece } => {
+            Answer::Delta { choice, delta } => {
                 let index = choice as usize;
-                self.choices[index].add(piece, &mut |choice, step| tell(index, choice, step));
+                self.choices[index].add(delta, &mut |choice, step| tell(index, choice, step));
             }
             Answer::Done { usage } => self.usage = usage,
             Answer::Accepted { .. } => {}
@@ -84,25 +84,25 @@ impl Transcript {
 }
 
 impl Choice {
-    pub fn add(&mut self, piece: Piece, tell: &mut Listener) {
-        match piece {
-            Piece::Reasoning(_) | Piece::Text { .. } if self.is_in_call() => self.held.push(piece),
-            Piece::Reasoning(_) | Piece::Text { .. } => self.add_prose(piece, tell),
-            Piece::Call { id, name } => {
+    pub fn add(&mut self, delta: Delta, tell: &mut Listener) {
+        match delta {
+            Delta::Reasoning(_) | Delta::Text { .. } if self.is_in_call() => self.held.push(delta),
+            Delta::Reasoning(_) | Delta::Text { .. } => self.add_prose(delta, tell),
+            Delta::Call { id, name } => {
                 self.release_held(tell);
                 self.close(State::Complete, tell);
                 self.calls += 1;
                 self.open(Kind::Call { id, name }, tell);
             }
-            Piece::Arguments(text) => self.grow(&text, &[], tell),
-            Piece::Finish(finish) => {
+            Delta::Arguments(text) => self.grow(&text, &[], tell),
+            Delta::Finish(finish) => {
                 self.release_held(tell);
                 let cut = finish == Finish::Length;
                 self.close(if cut { State::Cut } else { State::Complete }, tell);
                 self.finish = Some(finish);
                 tell(self, Step::Finished);
             }
-            Piece::Embedding(_) => {}
+            Delta::Embedding(_) => {}
         }
     }
 
@@ -118,15 +118,15 @@ impl Choice {
     }
 
     fn release_held(&mut self, tell: &mut Listener) {
-        for piece in std::mem::take(&mut self.held) {
-            self.add_prose(piece, tell);
+        for delta in std::mem::take(&mut self.held) {
+            self.add_prose(delta, tell);
         }
     }
 
-    fn add_prose(&mut self, piece: Piece, tell: &mut Listener) {
-        let (kind, text, logprobs) = match piece {
-            Piece::Reasoning(text) => (Kind::Reasoning, text, Vec::new()),
-            Piece::Text { text, logprobs } => (Kind::Text, text, logprobs),
+    fn add_prose(&mut self, delta: Delta, tell: &mut Listener) {
+        let (kind, text, logprobs) = match delta {
+            Delta::Reasoning(text) => (Kind::Reasoning, text, Vec::new()),
+            Delta::Text { text, logprobs } => (Kind::Text, text, logprobs),
             _ => return,
         };
         if self.parts.last().is_none_or(|part| part.kind != kind) {

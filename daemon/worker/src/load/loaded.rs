@@ -34,7 +34,7 @@ impl LoadedModel {
     ) -> Result<Self, Error> {
         let (spec, ModelParts { main }) = (&load.spec, &load.spec.parts);
         let threads = spec.threads.unwrap_or_else(cores);
-        let (mode, backing) = match spec.wishes.mmap {
+        let (mode, backing) = match spec.settings.mmap {
             true => (LoadMode::Map, Backing::File),
             false => (LoadMode::Copy, Backing::Anonymous),
         };
@@ -55,7 +55,7 @@ impl LoadedModel {
         Ok(Self {
             executor: Executor::start(main.adapters, &main.model, options, of_executor)?,
             context,
-            guard: FileGuard::new(&main.files, spec.wishes.mmap.then_some(key)),
+            guard: FileGuard::new(&main.files, spec.settings.mmap.then_some(key)),
             main,
         })
     }

@@ -1,7 +1,7 @@
 //! The planner's words, in the engine's.
 
 use berth_ggml::{
-    BlankVocabulary, CacheType, ContextOptions, Device, LoadMode, Model, ModelOptions, StandIn,
+    BlankVocabulary, CacheType, ContextOptions, Device, DummyDevice, LoadMode, Model, ModelOptions,
 };
 use berth_plan::{ContextShape, DeviceAddress, KvType};
 use berth_store::ModelFiles;
@@ -12,7 +12,7 @@ use crate::Error;
 pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device, Error> {
     match address {
         DeviceAddress::Remote(endpoint) => Ok(Device::remote(endpoint)?),
-        DeviceAddress::StandIn => Ok(StandIn::new(label).device()),
+        DeviceAddress::Dummy => Ok(DummyDevice::new(label).device()),
         DeviceAddress::Local { name, pci } => (Device::local().into_iter())
             .find(|device| {
                 device.name() == *name && (pci.is_none() || device.pci_address() == *pci)

@@ -1,4 +1,6 @@
-use berth_plan::{Host, Machine, Margins, OwnKernels, Policy, Request, Survey, Wishes, plan};
+use berth_plan::{
+    ContextSettings, Host, Machine, Margins, OwnKernels, PlanInput, Policy, Survey, plan,
+};
 use berth_test_models::{Shape, TensorType};
 
 use super::check;
@@ -26,15 +28,15 @@ fn repacked_names(covered: impl Fn(&str) -> bool) -> Vec<String> {
     }
     shape.write(&path);
 
-    let wishes = Wishes::default();
+    let settings = ContextSettings::default();
     let mut survey = Survey {
         kernels: OwnKernels::For("some".into()),
-        ..survey(&spec(&path, &wishes)).unwrap()
+        ..survey(&spec(&path, &settings)).unwrap()
     };
     for matrix in survey.layers.iter_mut().flat_map(|it| &mut it.matrices) {
         matrix.covered = covered(&matrix.name);
     }
-    let request = Request {
+    let request = PlanInput {
         model: "m",
         policy_name: None,
         machine: &Machine {
@@ -45,11 +47,11 @@ fn repacked_names(covered: impl Fn(&str) -> bool) -> Vec<String> {
             devices: Vec::new(),
         },
         policy: &Policy::default(),
-        wishes,
+        settings,
         survey: &survey,
     };
     let planned = plan(&request, &Margins::default()).unwrap();
-    let measured = planned.measured(&check(&spec(&path, &wishes), &planned.placement).unwrap());
+    let measured = planned.measured(&check(&spec(&path, &settings), &planned.placement).unwrap());
     let [said, found] = [&planned, &measured].map(|it| (it.plan.host.weights, it.plan.host.cold));
     assert_eq!(said, found);
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_ggml::{Context, Token};
-use berth_protocol::{Piece, TokenUsage};
+use berth_protocol::{Delta, TokenUsage};
 
 use super::chat::Writer;
 
@@ -44,13 +44,13 @@ impl Goal<'_> {
         context: &Context,
         sequence: u32,
         index: usize,
-    ) -> Result<(Option<Token>, Vec<Piece>), &'static str> {
+    ) -> Result<(Option<Token>, Vec<Delta>), &'static str> {
         let none = "the model gave no output; it may not be made for this kind of request";
         match self {
             Self::Answer(writer) => writer.write(context.logits(index).ok_or(none)?),
             Self::Embedding(width) => {
                 let values = &context.embedding(sequence, index).ok_or(none)?[..*width];
-                Ok((None, vec![Piece::Embedding(of_length_one(values)?)]))
+                Ok((None, vec![Delta::Embedding(of_length_one(values)?)]))
             }
         }
     }

@@ -46,8 +46,8 @@ impl ControlTokens {
         restore: impl Fn(&str) -> String,
     ) -> Result<Vec<Token>, RequestError> {
         let mut tokens = Vec::new();
-        for (piece, control) in self.split(text) {
-            tokens.extend(vocab.tokenize(&restore(piece), false).map_err(invalid)?);
+        for (span, control) in self.split(text) {
+            tokens.extend(vocab.tokenize(&restore(span), false).map_err(invalid)?);
             tokens.extend(control);
         }
         Ok(tokens)
@@ -75,29 +75,25 @@ impl ControlTokens {
 
     /// The text before each control token, with that token, and then the rest.
     fn split<'t>(&self, text: &'t str) -> Vec<(&'t str, Option<Token>)> {
-        let (mut pieces, mut start, mut strip) = (Vec::new(), 0, false);
-        let from = |piece: &'t str, strip: bool| {
-            if strip {
-                piece.trim_ascii_start()
-            } else {
-                piece
-            }
+        let (mut spans, mut start, mut strip) = (Vec::new(), 0, false);
+        let from = |span: &'t str, strip: bool| {
+            if strip { span.trim_ascii_start() } else { span }
         };
         for found in self.finder.find_iter(text) {
             let control = &self.tokens[found.pattern()];
-            let piece = from(&text[start..found.start()], strip);
-            pieces.push((
+            let span = from(&text[start..found.start()], strip);
+            spans.push((
                 if control.strips_left {
-                    piece.trim_ascii_end()
+                    span.trim_ascii_end()
                 } else {
-                    piece
+                    span
                 },
                 Some(control.token),
             ));
             (start, strip) = (found.end(), control.strips_right);
         }
-        pieces.push((from(&text[start..], strip), None));
-        pieces
+        spans.push((from(&text[start..], strip), None));
+        spans
     }
 
     fn disguise_for(&self, text: &str) -> Disguise<'_> {
@@ -214,13 +210,13 @@ mod tests {
             let control = control();
             let disguise = control.disguise_for(message);
             let prompt = format!("<s>{}<s>", disguise.hide(message));
-            let pieces: Vec<_> = control
+            let spans: Vec<_> = control
                 .split(&prompt)
                 .into_iter()
                 .map(|(text, token)| (disguise.reveal(text), token))
                 .collect();
             assert!(
-                pieces
+                spans
                     == [
                         (String::new(), Some(1)),
                         (message.to_owned(), Some(1)),

@@ -29,7 +29,7 @@ const INTAKE_STACK: usize = 64 << 20;
 
 pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let publisher = outbox.clone();
-    let (pins, pin_inbox) = PinControl::new(load.tuning, move |event| publisher.report(event));
+    let (pins, pin_inbox) = PinControl::new(load.live, move |event| publisher.report(event));
     let mut shown = 0.0;
     let model = LoadedModel::load(load, pin_inbox, &mut |share| {
         berth_ggml::note_progress();
@@ -71,7 +71,7 @@ fn read_commands(mut inbox: Inbox, pins: &PinControl, tasks: &Sender<(u64, Optio
         match inbox.receive() {
             Command::Start { id, task } => drop(tasks.send((id, Some(task)))),
             Command::Cancel { id } => drop(tasks.send((id, None))),
-            Command::Tune(tuning) => pins.tune(tuning),
+            Command::Update(live) => pins.update(live),
             Command::Stop => return,
         }
     }

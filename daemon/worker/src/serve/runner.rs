@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use berth_experts::PinControl;
 use berth_ggml::Batch;
 use berth_plan::ContextShape;
-use berth_protocol::{Answer, Counts, Event, Piece, RequestError};
+use berth_protocol::{Answer, Counts, Delta, Event, RequestError};
 use berth_scheduler::{Output, Request, RequestId, Scheduler};
 
 use super::choice::{Goal, Prepared};
@@ -142,7 +142,7 @@ impl<'m> Runner<'m> {
             return Ok(());
         };
         let goal = &mut task.choices.get_mut(&choice).expect("it runs").goal;
-        let (token, pieces) = match goal.advance(self.model.context(), sequence, index) {
+        let (token, deltas) = match goal.advance(self.model.context(), sequence, index) {
             Ok(advanced) => advanced,
             Err(cause) => {
                 say(Err(RequestError::Failed(cause.into())));
@@ -150,8 +150,8 @@ impl<'m> Runner<'m> {
                 return Ok(());
             }
         };
-        let is_over = pieces.last().is_some_and(Piece::is_last);
-        (pieces.into_iter()).for_each(|piece| say(Ok(Answer::Piece { choice, piece })));
+        let is_over = deltas.last().is_some_and(Delta::is_last);
+        (deltas.into_iter()).for_each(|delta| say(Ok(Answer::Delta { choice, delta })));
         if let Some(token) = token.filter(|_| !is_over) {
             self.scheduler.advance(request, token);
             return Ok(());

@@ -89,13 +89,13 @@ mod tests {
 
         #[test]
         fn the_text_is_the_same_wherever_tokens_end(
-            pieces in prop::collection::vec(prop::sample::select(vec![
+            fragments in prop::collection::vec(prop::sample::select(vec![
                 &b"a"[..], b"b", "é".as_bytes(), "語".as_bytes(), "🦀".as_bytes(), b"\xff", b"\xe8\xaa",
             ]), 0..20),
             stops in prop::collection::vec("[abé🦀]{1,3}", 0..3),
             token_length in 1..6usize,
         ) {
-            let bytes = pieces.concat();
+            let bytes = fragments.concat();
             let whole = String::from_utf8_lossy(&bytes);
             let cut = stops.iter().filter_map(|stop| whole.find(stop).map(|start| (start + stop.len(), start))).min();
             let expected = (whole[..cut.map_or(whole.len(), |(_, start)| start)].to_owned(), cut.is_some());

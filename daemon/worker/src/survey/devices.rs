@@ -1,9 +1,9 @@
-use berth_ggml::StandIn;
+use berth_ggml::DummyDevice;
 
 /// A stand-in for each kind of work, so that each kind's compute buffer is measured apart.
-pub struct StandIns {
-    pub layers: StandIn,
-    pub output: StandIn,
+pub struct DummyDevices {
+    pub layers: DummyDevice,
+    pub output: DummyDevice,
     /// Holds the experts of one layer, the largest.
-    pub experts: StandIn,
+    pub experts: DummyDevice,
 }

@@ -13,30 +13,30 @@ mod weights;
 use std::sync::Arc;
 
 use berth_experts::expert_pattern;
-use berth_ggml::{Model, ModelOptions, StandIn};
+use berth_ggml::{DummyDevice, Model, ModelOptions};
 use berth_plan::Survey;
 use berth_protocol::{ModelParts, ModelSpec};
 use berth_store::ModelFiles;
 
-use self::devices::StandIns;
+use self::devices::DummyDevices;
 use crate::Error;
 use crate::load::{dry_run_options, most};
 
 pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
-    let (ModelParts { main }, wishes, kernels) = (&spec.parts, &spec.wishes, spec.kernels);
+    let (ModelParts { main }, settings, kernels) = (&spec.parts, &spec.settings, spec.kernels);
     let files = ModelFiles::open(main)?;
-    let stand_ins = StandIns {
-        layers: StandIn::new("layers"),
-        output: StandIn::new("output"),
-        experts: StandIn::new("experts"),
+    let dummies = DummyDevices {
+        layers: DummyDevice::new("layers"),
+        output: DummyDevice::new("output"),
+        experts: DummyDevice::new("experts"),
     };
     // Without a count the engine refuses the file, and says why.
     let blocks = most(&files, "block_count").min(u16::MAX.into());
-    let mut model = lay_out(&files, &stand_ins, blocks)?;
+    let mut model = lay_out(&files, &dummies, blocks)?;
     let layers = model.placed_layers();
     if layers != blocks {
         // Some models run their blocks more than once.
-        model = lay_out(&files, &stand_ins, layers)?;
+        model = lay_out(&files, &dummies, layers)?;
     }
 
     let mut survey = Survey {
@@ -45,8 +45,8 @@ pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
         logits: model.output_bytes(),
         whole_inputs: model.takes_whole_inputs(),
         experts_used: most(&files, "expert_used_count"),
-        samples: samples::take(&model, &stand_ins, layers as usize, wishes)?,
-        ..weights::sort(&model, &stand_ins, layers as usize, kernels)
+        samples: samples::take(&model, &dummies, layers as usize, settings)?,
+        ..weights::sort(&model, &dummies, layers as usize, kernels)
     };
     matrices::mark_repackable(&mut survey, &files)?;
     Ok(survey)
@@ -54,20 +54,20 @@ pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
 
 fn lay_out(
     files: &ModelFiles,
-    stand_ins: &StandIns,
+    dummies: &DummyDevices,
     layers: u32,
 ) -> berth_ggml::Result<Arc<Model>> {
     let largest = weights::largest_experts(files).map(|layer| {
         (
             expert_pattern(&[layer]),
-            stand_ins.experts.device().buffer_type(),
+            dummies.experts.device().buffer_type(),
         )
     });
     let options = ModelOptions {
         devices: vec![
-            (stand_ins.layers.device(), layers),
-            (stand_ins.output.device(), 1),
-            (stand_ins.experts.device(), 0),
+            (dummies.layers.device(), layers),
+            (dummies.output.device(), 1),
+            (dummies.experts.device(), 0),
         ],
         overrides: largest.into_iter().collect(),
         ..dry_run_options(files)

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use berth_ggml::{Context, Device, Model, Result, StateTensor};
-use berth_plan::{BATCH, Compute, ContextWish, KvType, Sample, Wishes};
+use berth_plan::{BATCH, Compute, ContextLength, ContextSettings, KvType, Sample};
 
-use super::devices::StandIns;
+use super::devices::DummyDevices;
 use crate::load::{cache_type, context_options};
 
 /// Even a dry run keeps a record for each token, so longer contexts are read off the line.
@@ -26,14 +26,14 @@ struct Measured {
 
 pub fn take(
     model: &Arc<Model>,
-    stand_ins: &StandIns,
+    dummies: &DummyDevices,
     layers: usize,
-    wishes: &Wishes,
+    settings: &ContextSettings,
 ) -> Result<Vec<Sample>> {
-    let search = wishes.context == ContextWish::Max;
+    let search = settings.context == ContextLength::Max;
     let limit = if search { LONGEST_FOR_SEARCH } else { LONGEST };
-    let top = wishes.context.tokens(model.trained_context()).min(limit);
-    let longest = measure(model, stand_ins, wishes, top)?;
+    let top = settings.context.tokens(model.trained_context()).min(limit);
+    let longest = measure(model, dummies, settings, top)?;
     // A sliding window's cache stops growing at its own length.
     let rows = longest.state.iter().map(|tensor| tensor.rows);
     let window = rows.filter(|&rows| rows > BATCH.into()).min();
@@ -46,7 +46,7 @@ pub fn take(
     shorter.dedup();
 
     let mut measured = (shorter.into_iter())
-        .map(|context| measure(model, stand_ins, wishes, context))
+        .map(|context| measure(model, dummies, settings, context))
         .collect::<Result<Vec<_>>>()?;
     measured.push(longest);
 
@@ -54,20 +54,20 @@ pub fn take(
     // aborts on some combinations, and that must not cost the type that was asked for.
     let types = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
     let samples = types.into_iter().flat_map(|kv| {
-        (measured.iter()).filter_map(move |measured| measured.sample(layers, wishes.kv, kv))
+        (measured.iter()).filter_map(move |measured| measured.sample(layers, settings.kv, kv))
     });
     Ok(samples.collect())
 }
 
 fn measure(
     model: &Arc<Model>,
-    stand_ins: &StandIns,
-    wishes: &Wishes,
+    dummies: &DummyDevices,
+    settings: &ContextSettings,
     tokens: u32,
 ) -> Result<Measured> {
-    let options = context_options(model, wishes.shape(tokens, model.takes_whole_inputs()), 1);
+    let options = context_options(model, settings.shape(tokens, model.takes_whole_inputs()), 1);
     let uses = Context::new(model, &options)?.memory_use();
-    let state = stand_ins.layers.take_state();
+    let state = dummies.layers.take_state();
     let on = |device: Device| {
         let ours = uses
             .iter()
@@ -76,10 +76,10 @@ fn measure(
     };
     // State whose layer is unknown counts as compute, so that every device keeps room for it.
     let in_layers: u64 = state.iter().map(StateTensor::bytes).sum();
-    let experts = on(stand_ins.experts.device());
+    let experts = on(dummies.experts.device());
     let compute = Compute {
-        layers: (on(stand_ins.layers.device()).saturating_sub(in_layers)).max(experts),
-        output: on(stand_ins.output.device()),
+        layers: (on(dummies.layers.device()).saturating_sub(in_layers)).max(experts),
+        output: on(dummies.output.device()),
         experts,
         inputs: on(Device::cpu()?),
     };

@@ -1,29 +1,29 @@
 use std::path::Path;
 
-use berth_plan::{ContextWish, KvType, Layer, Sample, Wishes};
+use berth_plan::{ContextLength, ContextSettings, KvType, Layer, Sample};
 use berth_protocol::HostKernels;
 use berth_test_models::{SHAPES, Shape, hollow};
 
 use super::*;
 
-pub fn spec(path: &Path, wishes: &Wishes) -> ModelSpec {
+pub fn spec(path: &Path, settings: &ContextSettings) -> ModelSpec {
     ModelSpec {
         parts: ModelParts { main: path.into() },
-        wishes: *wishes,
+        settings: *settings,
         kernels: HostKernels::Berth,
         threads: None,
     }
 }
 
-fn survey(path: &Path, wishes: &Wishes) -> Result<Survey, Error> {
-    super::survey(&spec(path, wishes))
+fn survey(path: &Path, settings: &ContextSettings) -> Result<Survey, Error> {
+    super::survey(&spec(path, settings))
 }
 
-fn wishes(context: ContextWish, kv: KvType) -> Wishes {
-    Wishes {
+fn settings(context: ContextLength, kv: KvType) -> ContextSettings {
+    ContextSettings {
         context,
         kv,
-        ..Wishes::default()
+        ..ContextSettings::default()
     }
 }
 
@@ -32,12 +32,14 @@ fn every_byte_of_a_file_is_counted_once() {
     let folder = tempfile::tempdir().unwrap();
     for name in SHAPES {
         let path = hollow(name, &folder);
-        let found = survey(&path, &wishes(ContextWish::Tokens(256), KvType::F16)).unwrap();
+        let found = survey(&path, &settings(ContextLength::Tokens(256), KvType::F16)).unwrap();
         let layers: u64 = found.layers.iter().map(Layer::weight_bytes).sum();
         let counted = layers + found.expert_bytes() + found.input + found.lazy + found.common;
         let files = ModelFiles::open(&path).unwrap();
         let tensors = files.tensors().iter();
-        let in_file: u64 = tensors.map(|tensor| StandIn::padded(tensor.bytes)).sum();
+        let in_file: u64 = tensors
+            .map(|tensor| DummyDevice::padded(tensor.bytes))
+            .sum();
         assert_eq!(counted, in_file, "{name}");
     }
 }
@@ -51,7 +53,7 @@ fn an_output_that_is_the_input_table_is_counted_on_both_sides_and_never_moves() 
         .tensors
         .retain(|tensor| tensor.name != "output.weight");
     shape.write(&path);
-    let found = survey(&path, &Wishes::default()).unwrap();
+    let found = survey(&path, &ContextSettings::default()).unwrap();
     let output = found.layers.last().unwrap();
     assert!(found.tied == found.input && output.weight_bytes() > found.tied);
     assert!(output.weights.iter().all(|weight| !weight.movable));
@@ -64,12 +66,12 @@ fn sizes_between_samples_are_close_to_measured_ones() {
     let folder = tempfile::tempdir().unwrap();
     for name in SHAPES {
         let path = hollow(name, &folder);
-        let search = survey(&path, &wishes(ContextWish::Max, KvType::F16)).unwrap();
+        let search = survey(&path, &settings(ContextLength::Max, KvType::F16)).unwrap();
         for (context, kv) in [
             (8192, KvType::Q8_0),
             (search.trained_context / 4 * 3, KvType::F16),
         ] {
-            let exact = survey(&path, &wishes(ContextWish::Tokens(context), kv)).unwrap();
+            let exact = survey(&path, &settings(ContextLength::Tokens(context), kv)).unwrap();
             let [read_off, measured] = [&search, &exact].map(|s| bytes(s.at(context, kv).unwrap()));
             eprintln!(
                 "{name} {context} {kv} {} {}",

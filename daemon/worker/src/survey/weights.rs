@@ -1,12 +1,12 @@
 //! Sorts a model's weights into layers, routed experts, and what stays on the host.
 
 use berth_experts::{DOWN, EMBEDDINGS, expert_layer, in_layer, survey_experts};
-use berth_ggml::{Model, StandIn, Weight};
+use berth_ggml::{DummyDevice, Model, Weight};
 use berth_plan::{Layer, Survey};
 use berth_protocol::HostKernels;
 use berth_store::ModelFiles;
 
-use super::devices::StandIns;
+use super::devices::DummyDevices;
 use super::matrices;
 
 /// The first of the layers whose experts compute the most values.
@@ -20,14 +20,13 @@ pub fn largest_experts(files: &ModelFiles) -> Option<u32> {
 }
 
 /// The part of a survey that no context changes.
-pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize, kernels: HostKernels) -> Survey {
-    let on = |stand_in: StandIn, weight: &Weight| {
-        weight.buffer_type() == stand_in.device().buffer_type()
-    };
-    let (placed, on_host): (Vec<Weight>, Vec<Weight>) =
-        model.weights().into_iter().partition(|w| {
-            on(stand_ins.layers, w) || on(stand_ins.output, w) || on(stand_ins.experts, w)
-        });
+pub fn sort(model: &Model, dummies: &DummyDevices, layers: usize, kernels: HostKernels) -> Survey {
+    let on =
+        |dummy: DummyDevice, weight: &Weight| weight.buffer_type() == dummy.device().buffer_type();
+    let (placed, on_host): (Vec<Weight>, Vec<Weight>) = model
+        .weights()
+        .into_iter()
+        .partition(|w| on(dummies.layers, w) || on(dummies.output, w) || on(dummies.experts, w));
     let mut survey = Survey {
         layers: vec![Layer::default(); layers + 1],
         ..Survey::default()
@@ -46,7 +45,7 @@ pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize, kernels: HostKer
     for weight in placed {
         let name = weight.name();
         let layer = match in_layer(&name) {
-            _ if on(stand_ins.output, &weight) => layers,
+            _ if on(dummies.output, &weight) => layers,
             Some((layer, _)) => layer as usize,
             None => {
                 survey.common += bytes(weight);
@@ -79,5 +78,5 @@ pub fn sort(model: &Model, stand_ins: &StandIns, layers: usize, kernels: HostKer
 }
 
 fn bytes(weight: Weight) -> u64 {
-    StandIn::padded(weight.bytes())
+    DummyDevice::padded(weight.bytes())
 }

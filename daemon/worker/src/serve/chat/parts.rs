@@ -10,7 +10,7 @@ use rand::distr::{Alphanumeric, SampleString};
 
 use super::Rules;
 use crate::serve::text::TextStream;
-use berth_protocol::{Finish, Piece, TokenLogprobs};
+use berth_protocol::{Delta, Finish, TokenLogprobs};
 
 /// An answer is parsed again once it has grown by this fraction, which keeps the cost of a token
 /// flat. Up to some thousands of tokens that is after each.
@@ -35,7 +35,7 @@ pub struct Parts {
     text: TextStream,
     /// Of the tokens since the last piece.
     logprobs: Vec<TokenLogprobs>,
-    pieces: Vec<Piece>,
+    deltas: Vec<Delta>,
     finish: Option<Finish>,
 }
 
@@ -54,20 +54,20 @@ impl Parts {
             sent,
             text: TextStream::new(stops),
             logprobs: Vec::new(),
-            pieces: Vec::new(),
+            deltas: Vec::new(),
             finish: None,
             rules,
         }
     }
 
-    /// Takes a token's bytes, and why no more will come, if so. After [`Piece::Finish`] the answer
+    /// Takes a token's bytes, and why no more will come, if so. After [`Delta::Finish`] the answer
     /// is over, which may be sooner.
     pub fn push(
         &mut self,
         bytes: &[u8],
         logprobs: Option<TokenLogprobs>,
         ending: Option<Finish>,
-    ) -> Result<Vec<Piece>, &'static str> {
+    ) -> Result<Vec<Delta>, &'static str> {
         self.logprobs.extend(logprobs);
         let (mut new, stop) = self.characters.push(bytes);
         let ending = stop.map(|_| Finish::End).or(ending);
@@ -92,12 +92,12 @@ impl Parts {
         }
         if let Some(finish) = self.finish.take().or(ending) {
             self.flush_text();
-            self.pieces.push(Piece::Finish(match finish {
+            self.deltas.push(Delta::Finish(match finish {
                 Finish::End if !self.sent.calls.is_empty() => Finish::Calls,
                 finish => finish,
             }));
         }
-        Ok(std::mem::take(&mut self.pieces))
+        Ok(std::mem::take(&mut self.deltas))
     }
 
     /// The parser gives up on text that begins like a call and is none, and waits for ever at
@@ -126,8 +126,13 @@ impl Parts {
             Trigger::Word(word) => Some(word),
             Trigger::Pattern(_) => None,
         });
-        let mut marks = format.marks.iter().chain(words).map(|mark| mark.trim());
-        if !rest.trim().is_empty() && (gave_up || !marks.any(|mark| rest.contains(mark))) {
+        let mut preserved_tokens = format
+            .preserved_tokens
+            .iter()
+            .chain(words)
+            .map(|mark| mark.trim());
+        if !rest.trim().is_empty() && (gave_up || !preserved_tokens.any(|mark| rest.contains(mark)))
+        {
             parsed.text += rest;
         }
         parsed
@@ -137,7 +142,7 @@ impl Parts {
     fn catch_up(&mut self, parsed: Parsed, is_last: bool) -> Result<(), &'static str> {
         let reasoning = beyond(&mut self.sent.reasoning, parsed.reasoning.trim())?;
         if !reasoning.is_empty() {
-            self.send(Piece::Reasoning(reasoning));
+            self.send(Delta::Reasoning(reasoning));
         }
         let text = match is_last && parsed.calls.is_empty() {
             true => &parsed.text,
@@ -169,7 +174,7 @@ impl Parts {
             self.flush_text();
             self.sent.calls.push(ParsedCall::default());
             let id = Some(call.id).filter(|id| !id.is_empty());
-            self.send(Piece::Call {
+            self.send(Delta::Call {
                 id: id.unwrap_or_else(|| Alphanumeric.sample_string(&mut rand::rng(), ID_LENGTH)),
                 name: call.name,
             });
@@ -181,7 +186,7 @@ impl Parts {
         )?;
         match more.is_empty() {
             true => {}
-            false if index + 1 == self.sent.calls.len() => self.send(Piece::Arguments(more)),
+            false if index + 1 == self.sent.calls.len() => self.send(Delta::Arguments(more)),
             false => return Err(ASTRAY),
         }
         Ok(())
@@ -203,14 +208,14 @@ impl Parts {
     fn send_text(&mut self, text: String) {
         let logprobs = std::mem::take(&mut self.logprobs);
         if !text.is_empty() || !logprobs.is_empty() {
-            self.pieces.push(Piece::Text { text, logprobs });
+            self.deltas.push(Delta::Text { text, logprobs });
         }
     }
 
     /// Log-probabilities are given only for text.
-    fn send(&mut self, piece: Piece) {
+    fn send(&mut self, delta: Delta) {
         self.logprobs.clear();
-        self.pieces.push(piece);
+        self.deltas.push(delta);
     }
 }
 

@@ -13,7 +13,7 @@ pub struct Rules {
     /// `None` where an answer is only ever text.
     pub(super) parser: Option<Parser>,
     /// The control tokens that mark an answer's parts.
-    pub(super) marks: HashSet<Token>,
+    pub(super) preserved_tokens: HashSet<Token>,
     /// The other control tokens. A grammar would take them for their spelling, and they have none.
     pub(super) unspelt: HashSet<Token>,
     /// Where a call is required, the ways in which one begins.
@@ -34,9 +34,13 @@ impl Rules {
             .reasoning_ends
             .iter()
             .chain([&format.reasoning_start]);
-        let tags = format.marks.iter().chain(&format.stops).chain(reasoning);
+        let tags = format
+            .preserved_tokens
+            .iter()
+            .chain(&format.stops)
+            .chain(reasoning);
         let tags: Vec<_> = tags.filter(|tag| !tag.is_empty()).collect();
-        let (marks, unspelt): (Vec<_>, Vec<_>) = (control.all().iter())
+        let (preserved_tokens, unspelt): (Vec<_>, Vec<_>) = (control.all().iter())
             .filter(|control| !vocab.ends_answer(control.token))
             .partition(|control| tags.iter().any(|tag| tag.contains(&control.text)));
         let has_parts = !tags.is_empty() || !chat.tools.is_empty() || chat.schema.is_some();
@@ -46,7 +50,10 @@ impl Rules {
                 .then(|| Parser::new(&format))
                 .transpose()
                 .map_err(invalid)?,
-            marks: marks.iter().map(|control| control.token).collect(),
+            preserved_tokens: preserved_tokens
+                .iter()
+                .map(|control| control.token)
+                .collect(),
             unspelt: unspelt.iter().map(|control| control.token).collect(),
             call_openings: Vec::new(),
             single_call: has_single_call(chat),
@@ -58,7 +65,7 @@ impl Rules {
 
     /// What a token adds to the answer.
     pub(super) fn spell(&self, token: Token, vocab: Vocab) -> Vec<u8> {
-        vocab.bytes(token, self.marks.contains(&token))
+        vocab.bytes(token, self.preserved_tokens.contains(&token))
     }
 
     pub(super) fn grammar<'m>(

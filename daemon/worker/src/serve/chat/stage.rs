@@ -8,7 +8,7 @@ use berth_test_models::{Family, Spec};
 
 use crate::serve::choice::{Choice, Goal};
 use crate::serve::intake::Intake;
-use berth_protocol::{Chat, Finish, Generation, Piece, Prompt, RequestError, Sampling, Task};
+use berth_protocol::{Chat, Delta, Finish, Generation, Prompt, RequestError, Sampling, Task};
 
 /// Only its vocabulary is used, in which nearly every token is a byte.
 static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
@@ -76,16 +76,16 @@ pub fn act(choice: Choice, mut model: impl FnMut(Option<Token>) -> Vec<f32>) -> 
     };
     let (mut played, mut last) = (Played::default(), None);
     while played.finish.is_none() {
-        let (token, pieces) = writer.write(&model(last)).unwrap();
-        for piece in pieces {
-            assert_eq!(played.finish, None, "{piece:?} follows the end");
-            match piece {
-                Piece::Reasoning(more) => played.reasoning += &more,
-                Piece::Text { text, .. } => played.text += &text,
-                Piece::Call { name, .. } => played.calls.push((name, String::new())),
-                Piece::Arguments(more) => played.calls.last_mut().unwrap().1 += &more,
-                Piece::Finish(finish) => played.finish = Some(finish),
-                Piece::Embedding(_) => panic!("an answer holds no embedding"),
+        let (token, deltas) = writer.write(&model(last)).unwrap();
+        for delta in deltas {
+            assert_eq!(played.finish, None, "{delta:?} follows the end");
+            match delta {
+                Delta::Reasoning(more) => played.reasoning += &more,
+                Delta::Text { text, .. } => played.text += &text,
+                Delta::Call { name, .. } => played.calls.push((name, String::new())),
+                Delta::Arguments(more) => played.calls.last_mut().unwrap().1 += &more,
+                Delta::Finish(finish) => played.finish = Some(finish),
+                Delta::Embedding(_) => panic!("an answer holds no embedding"),
             }
         }
         last = token;

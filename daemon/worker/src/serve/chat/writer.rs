@@ -8,7 +8,7 @@ use super::Rules;
 use super::guide::Guide;
 use super::parts::Parts;
 use crate::serve::logprobs;
-use berth_protocol::{Finish, Generation, Piece, RequestError};
+use berth_protocol::{Delta, Finish, Generation, RequestError};
 
 pub struct Writer<'m> {
     vocab: Vocab<'m>,
@@ -26,7 +26,7 @@ struct Course<'m> {
     rules: Arc<Rules>,
     guide: Guide<'m>,
     parts: Parts,
-    unsent: Vec<Piece>,
+    unsent: Vec<Delta>,
 }
 
 impl<'m> Writer<'m> {
@@ -72,7 +72,7 @@ impl<'m> Writer<'m> {
     }
 
     /// Gives the next token, if there can be one, and what it spells.
-    pub fn write(&mut self, logits: &[f32]) -> Result<(Option<Token>, Vec<Piece>), &'static str> {
+    pub fn write(&mut self, logits: &[f32]) -> Result<(Option<Token>, Vec<Delta>), &'static str> {
         let picked = self.pick(logits)?;
         self.written += usize::from(picked.is_some());
         let token = picked.filter(|&token| !self.vocab.ends_answer(token));
@@ -139,9 +139,9 @@ impl<'m> Writer<'m> {
     }
 
     /// While the answer could still take two courses, only the reasoning that they share goes out.
-    fn certain_pieces(&mut self) -> Vec<Piece> {
-        let is_reasoning = |piece: &mut Piece| matches!(piece, Piece::Reasoning(_));
-        let settles = |piece: &Piece| matches!(piece, Piece::Call { .. } | Piece::Finish(_));
+    fn certain_pieces(&mut self) -> Vec<Delta> {
+        let is_reasoning = |delta: &mut Delta| matches!(delta, Delta::Reasoning(_));
+        let settles = |delta: &Delta| matches!(delta, Delta::Call { .. } | Delta::Finish(_));
         if let Some(settled) = self
             .courses
             .iter()

@@ -24,7 +24,7 @@ impl StateTensor {
     pub fn bytes(&self) -> u64 {
         // SAFETY: the type is one that the engine gave this row length.
         let row = unsafe { sys::ggml_row_size(self.kind, self.row_length) };
-        StandIn::padded(row as u64 * self.rows)
+        DummyDevice::padded(row as u64 * self.rows)
     }
 
     /// The same tensor in a context whose cache has the type `to` instead of `from`. `None` if its
@@ -43,7 +43,7 @@ impl StateTensor {
 /// Its buffers have no memory behind them and it refuses to compute, so it serves only a model
 /// that was loaded as a dry run.
 #[derive(Clone, Copy, Debug)]
-pub struct StandIn(Device);
+pub struct DummyDevice(Device);
 
 struct Dummy {
     buffer_type: BufferType,
@@ -53,7 +53,7 @@ struct Dummy {
 }
 
 impl CustomDevice for Dummy {
-    const NAME: &CStr = c"StandIn";
+    const NAME: &CStr = c"Dummy";
     const KIND: sys::ggml_backend_dev_type = sys::GGML_BACKEND_DEVICE_TYPE_GPU;
 
     fn buffer_type(&self) -> BufferType {
@@ -69,7 +69,7 @@ impl CustomDevice for Dummy {
     }
 }
 
-impl StandIn {
+impl DummyDevice {
     /// The engine tells memories apart by name, so each stand-in of a model needs its own label.
     pub fn new(label: &str) -> Self {
         let functions = sys::ggml_backend_buffer_type_i {
@@ -81,7 +81,7 @@ impl StandIn {
         };
         let dummy = |buffer_type| Dummy {
             buffer_type,
-            name: CString::new(format!("stand-in {label:?}")).expect("a NUL is escaped"),
+            name: CString::new(format!("dummy {label:?}")).expect("a NUL is escaped"),
             seen: Mutex::default(),
         };
         // SAFETY: the functions are those below, and the type's device is the one just made.
