@@ -15,4 +15,4 @@ pub use error::ApiError;
 pub use fields::Fields;
 pub use reading::read_json;
 pub use writing::transcript::Transcript;
-pub use writing::{Call, SseStream, Writer};
+pub use writing::{GenerationRequest, ReplyWriter, SseStream};

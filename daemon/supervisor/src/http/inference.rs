@@ -16,8 +16,8 @@ use axum::{Json, Router};
 use berth_api::Rejection;
 use berth_protocol::Task;
 use berth_translations::{
-    ApiError, Call, Fields, SseStream, Transcript, Writer, anthropic, embeddings, models, openai,
-    responses,
+    ApiError, Fields, GenerationRequest, ReplyWriter, SseStream, Transcript, anthropic, embeddings,
+    models, openai, responses,
 };
 use futures_util::stream;
 use serde_json::Value;
@@ -42,7 +42,9 @@ pub fn routes() -> Router<App> {
         .route("/v1/messages/count_tokens", post(count_tokens))
 }
 
-fn generation<W: Writer>(parse: fn(Fields) -> Result<Call<W>, ApiError>) -> MethodRouter<App> {
+fn generation<W: ReplyWriter>(
+    parse: fn(Fields) -> Result<GenerationRequest<W>, ApiError>,
+) -> MethodRouter<App> {
     post(async move |State(app): State<App>, request: Request| {
         let mut call = parse(Fields::new(read_json(request).await?)?)?;
         let (choices, task) = (call.generation.choices, Task::Generate(call.generation));
@@ -61,7 +63,7 @@ fn generation<W: Writer>(parse: fn(Fields) -> Result<Call<W>, ApiError>) -> Meth
     })
 }
 
-fn stream_response<W: Writer>(events: SseStream<W>, answers: Answers) -> Response {
+fn stream_response<W: ReplyWriter>(events: SseStream<W>, answers: Answers) -> Response {
     let texts = stream::unfold((events, answers), async |(mut events, mut answers)| {
         let deadline = Instant::now() + LONGEST_SILENCE;
         loop {

@@ -6,17 +6,17 @@ use serde_json::{Map, Value, json};
 
 use super::blocks::SIGNATURE;
 use crate::ApiError;
-use crate::writing::transcript::{Choice, Kind, Part, State, Step, Transcript};
-use crate::writing::{Events, Writer, random_id};
+use crate::writing::transcript::{Change, Choice, Kind, Part, State, Transcript};
+use crate::writing::{Events, ReplyWriter, random_id};
 
-pub struct Reply {
+pub struct MessageWriter {
     id: String,
     model: String,
     max_tokens: u32,
     omits_thinking: bool,
 }
 
-impl Reply {
+impl MessageWriter {
     pub fn new(model: &str, max_tokens: u32, omits_thinking: bool) -> Self {
         Self {
             id: format!("msg_{}", random_id()),
@@ -33,7 +33,7 @@ impl Reply {
                 json!({ "type": "thinking", "thinking": shown, "signature": self.signature(part) })
             }
             Kind::Text => json!({ "type": "text", "text": part.text }),
-            Kind::Call { id, name } => {
+            Kind::ToolCall { id, name } => {
                 // Arguments that were cut off are no object.
                 let input: Map<_, _> = serde_json::from_str(&part.text).unwrap_or_default();
                 json!({ "type": "tool_use", "id": id, "name": name, "input": input })
@@ -63,7 +63,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl ReplyWriter for MessageWriter {
     fn whole(&mut self, transcript: &Transcript) -> Value {
         let parts = transcript.choices[0].parts.iter();
         let (reason, sequence) = self.ending(transcript);
@@ -83,24 +83,24 @@ impl Writer for Reply {
         events.named(json!({ "type": "message_start", "message": self.whole(transcript) }));
     }
 
-    fn step(&mut self, _: usize, choice: &Choice, step: Step, events: &mut Events) {
+    fn change(&mut self, _: usize, choice: &Choice, change: Change, events: &mut Events) {
         let index = choice.parts.len().saturating_sub(1);
         let delta =
             |delta| json!({ "type": "content_block_delta", "index": index, "delta": delta });
-        match step {
-            Step::Opened(part) => events.named(json!({
+        match change {
+            Change::Opened(part) => events.named(json!({
                 "type": "content_block_start", "index": index, "content_block": self.block(part),
             })),
-            Step::Grew(part, more) => {
+            Change::Grew(part, more) => {
                 let (kind, field) = match part.kind {
                     Kind::Reasoning if self.omits_thinking => return,
                     Kind::Reasoning => ("thinking_delta", "thinking"),
                     Kind::Text => ("text_delta", "text"),
-                    Kind::Call { .. } => ("input_json_delta", "partial_json"),
+                    Kind::ToolCall { .. } => ("input_json_delta", "partial_json"),
                 };
                 events.named(delta(json!({ "type": kind, field: more.text })));
             }
-            Step::Closed(part) => {
+            Change::Closed(part) => {
                 if part.kind == Kind::Reasoning {
                     let signature = self.signature(part);
                     events.named(delta(
@@ -109,7 +109,7 @@ impl Writer for Reply {
                 }
                 events.named(json!({ "type": "content_block_stop", "index": index }));
             }
-            Step::Finished => {}
+            Change::Finished => {}
         }
     }
 

@@ -4,12 +4,12 @@ use berth_protocol::{Chat, Generation, Message, Prompt, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use super::blocks;
-use super::reply::Reply;
+use super::reply::MessageWriter;
 use crate::ApiError;
 use crate::fields::Fields;
 use crate::reading::tools::{self, MOST_TOOLS, Offer};
 use crate::reading::{self, settings};
-use crate::writing::Call;
+use crate::writing::GenerationRequest;
 
 /// Hints about billing, caching and speed.
 const HINTS: [&str; 6] = [
@@ -22,7 +22,7 @@ const HINTS: [&str; 6] = [
 ];
 const MOST_EDITS: usize = 16;
 
-pub fn parse(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
+pub fn parse(mut fields: Fields) -> Result<GenerationRequest<MessageWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
     let max_tokens = settings::token_limit(&mut fields, "max_tokens")?
         .ok_or_else(|| fields.fault("max_tokens", "is required, as a whole number"))?;
@@ -38,8 +38,8 @@ pub fn parse(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
     };
     let stream = fields.flag("stream")?;
     fields.finish(&HINTS)?;
-    Ok(Call {
-        writer: Reply::new(&model, max_tokens, omits_thinking),
+    Ok(GenerationRequest {
+        writer: MessageWriter::new(&model, max_tokens, omits_thinking),
         model,
         generation,
         stream,

@@ -4,15 +4,15 @@ use berth_protocol::{Finish, TokenLogprobs, TokenUsage};
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::writing::transcript::{Choice, Kind, Part, Step, Transcript};
-use crate::writing::{Events, Writer, logprobs, random_id, unix_time};
+use crate::writing::transcript::{Change, Choice, Kind, Part, Transcript};
+use crate::writing::{Events, ReplyWriter, logprobs, random_id, unix_time};
 
 pub enum Shape {
     Chat { with_tools: bool },
     Completion,
 }
 
-pub struct Reply {
+pub struct CompletionWriter {
     shape: Shape,
     id: String,
     created: u64,
@@ -23,7 +23,7 @@ pub struct Reply {
     offsets: Vec<usize>,
 }
 
-impl Reply {
+impl CompletionWriter {
     pub fn new(shape: Shape, model: &str, with_logprobs: bool, include_usage: bool) -> Self {
         let prefix = match shape {
             Shape::Chat { .. } => "chatcmpl",
@@ -82,7 +82,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl ReplyWriter for CompletionWriter {
     fn whole(&mut self, transcript: &Transcript) -> Value {
         let choices = transcript
             .choices
@@ -113,29 +113,29 @@ impl Writer for Reply {
         }
     }
 
-    fn step(&mut self, index: usize, choice: &Choice, step: Step, events: &mut Events) {
+    fn change(&mut self, index: usize, choice: &Choice, change: Change, events: &mut Events) {
         let in_last_call = |mut call: Value| {
             call["index"] = json!(choice.calls - 1);
             json!({ "tool_calls": [call] })
         };
         let mut logprobs = Value::Null;
-        let delta = match step {
-            Step::Opened(part) => tool_call(part).map(in_last_call),
-            Step::Grew(part, more) => Some(match part.kind {
+        let delta = match change {
+            Change::Opened(part) => tool_call(part).map(in_last_call),
+            Change::Grew(part, more) => Some(match part.kind {
                 Kind::Reasoning => json!({ "reasoning_content": more.text }),
                 Kind::Text => {
                     logprobs = self.logprobs(index, more.logprobs);
                     json!({ "content": more.text })
                 }
-                Kind::Call { .. } => {
+                Kind::ToolCall { .. } => {
                     in_last_call(json!({ "function": { "arguments": more.text } }))
                 }
             }),
-            Step::Closed(_) => None,
-            Step::Finished if content(choice).as_deref() == Some("") => {
+            Change::Closed(_) => None,
+            Change::Finished if content(choice).as_deref() == Some("") => {
                 Some(json!({ "content": "" }))
             }
-            Step::Finished => Some(json!({})),
+            Change::Finished => Some(json!({})),
         };
         if let Some(delta) = delta {
             let mut written = self.choice(index, "delta", delta, logprobs);
@@ -174,7 +174,7 @@ fn message(choice: &Choice) -> Value {
 }
 
 fn tool_call(part: &Part) -> Option<Value> {
-    let Kind::Call { id, name } = &part.kind else {
+    let Kind::ToolCall { id, name } = &part.kind else {
         return None;
     };
     let function = json!({ "name": name, "arguments": part.text });

@@ -3,13 +3,13 @@
 use berth_protocol::{Chat, Generation, Message, Prompt, Role, Tool, ToolCall};
 use serde_json::{Value, json};
 
-use super::reply::{Reply, Shape};
+use super::reply::{CompletionWriter, Shape};
 use crate::ApiError;
 use crate::fields::Fields;
 use crate::reading::conversation::{self, Conversation};
 use crate::reading::tools::{self, MOST_TOOLS, Offer};
 use crate::reading::{self, settings};
-use crate::writing::Call;
+use crate::writing::GenerationRequest;
 
 /// Hints about billing, storage and speed, which OpenAI's APIs share.
 pub const HINTS: [&str; 8] = [
@@ -37,7 +37,7 @@ const MESSAGE_NOTES: [&str; 6] = [
     "thinking_blocks",
 ];
 
-pub fn parse_chat(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
+pub fn parse_chat(mut fields: Fields) -> Result<GenerationRequest<CompletionWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
     let tools = fields.list("tools", MOST_TOOLS)?.into_iter().map(tool);
     let offer = Offer::with_openai_choice(tools.collect::<Result<_, _>>()?, &mut fields)?;
@@ -66,7 +66,9 @@ pub fn parse_chat(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
     call(fields, model, Prompt::Chat(Box::new(chat)), logprobs)
 }
 
-pub fn parse_completion(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
+pub fn parse_completion(
+    mut fields: Fields,
+) -> Result<GenerationRequest<CompletionWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
     let Ok([input]) = <[_; 1]>::try_from(reading::inputs(&mut fields, "prompt")?) else {
         return Err(fields.fault("prompt", "holds several prompts. Send a request for each"));
@@ -85,7 +87,7 @@ fn call(
     model: String,
     prompt: Prompt,
     logprobs: Option<u32>,
-) -> Result<Call<Reply>, ApiError> {
+) -> Result<GenerationRequest<CompletionWriter>, ApiError> {
     let shape = match &prompt {
         Prompt::Chat(chat) => Shape::Chat {
             with_tools: !chat.tools.is_empty(),
@@ -111,8 +113,8 @@ fn call(
     fields.only("suffix", &[json!("")])?;
     fields.only("modalities", &[json!(["text"])])?;
     fields.finish(&[&HINTS[..], &["prediction", "parallel_tool_calls"]].concat())?;
-    Ok(Call {
-        writer: Reply::new(shape, &model, logprobs.is_some(), include_usage),
+    Ok(GenerationRequest {
+        writer: CompletionWriter::new(shape, &model, logprobs.is_some(), include_usage),
         model,
         generation,
         stream,

@@ -6,13 +6,13 @@ use berth_protocol::Finish;
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::writing::transcript::{Choice, Kind, Part, State, Step, Transcript};
-use crate::writing::{Events, Writer, logprobs, random_id, unix_time};
+use crate::writing::transcript::{Change, Choice, Kind, Part, State, Transcript};
+use crate::writing::{Events, ReplyWriter, logprobs, random_id, unix_time};
 
 /// The namespace and the name behind each flat name.
 pub type Namespaced = HashMap<String, (String, String)>;
 
-pub struct Reply {
+pub struct ResponseWriter {
     id: String,
     created: u64,
     /// The request's fields that a response repeats.
@@ -32,7 +32,7 @@ struct Words {
     holder: Option<(&'static str, &'static str)>,
 }
 
-impl Reply {
+impl ResponseWriter {
     pub fn new(echo: Value, namespaced: Namespaced, summarised: bool) -> Self {
         Self {
             id: random_id(),
@@ -53,7 +53,7 @@ impl Reply {
             }
             Kind::Reasoning => ("rs", ("reasoning_text", "text"), content),
             Kind::Text => ("msg", ("output_text", "text"), content),
-            Kind::Call { .. } => ("fc", ("function_call_arguments", "arguments"), None),
+            Kind::ToolCall { .. } => ("fc", ("function_call_arguments", "arguments"), None),
         };
         Words {
             id_prefix,
@@ -91,7 +91,7 @@ impl Reply {
             }
             Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": holders() }),
             Kind::Text => json!({ "type": "message", "role": "assistant", "content": holders() }),
-            Kind::Call { id, name } => {
+            Kind::ToolCall { id, name } => {
                 let mut call = json!({
                     "type": "function_call", "call_id": id, "name": name, "arguments": part.text,
                 });
@@ -179,7 +179,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl ReplyWriter for ResponseWriter {
     fn whole(&mut self, transcript: &Transcript) -> Value {
         self.response(transcript, final_status(transcript))
     }
@@ -190,14 +190,14 @@ impl Writer for Reply {
         }
     }
 
-    fn step(&mut self, _: usize, choice: &Choice, step: Step, events: &mut Events) {
+    fn change(&mut self, _: usize, choice: &Choice, change: Change, events: &mut Events) {
         let index = choice.parts.len().saturating_sub(1);
-        match step {
-            Step::Opened(part) => {
+        match change {
+            Change::Opened(part) => {
                 self.emit_item("added", index, part, events);
                 self.emit_holder("added", index, part, events);
             }
-            Step::Grew(part, more) => {
+            Change::Grew(part, more) => {
                 let mut fields = merged(self.place(index, part), json!({ "delta": more.text }));
                 if part.kind == Kind::Text {
                     fields["logprobs"] = logprobs::by_token(more.logprobs);
@@ -205,19 +205,19 @@ impl Writer for Reply {
                 let (event, _) = self.words(part).text;
                 self.emit(&format!("response.{event}.delta"), fields, events);
             }
-            Step::Closed(part) => {
+            Change::Closed(part) => {
                 let (event, field) = self.words(part).text;
                 let mut fields = merged(self.place(index, part), json!({ field: part.text }));
                 match part.kind {
                     Kind::Text => fields["logprobs"] = logprobs::by_token(&part.logprobs),
-                    Kind::Call { .. } => fields["name"] = self.item(index, part)["name"].take(),
+                    Kind::ToolCall { .. } => fields["name"] = self.item(index, part)["name"].take(),
                     Kind::Reasoning => {}
                 }
                 self.emit(&format!("response.{event}.done"), fields, events);
                 self.emit_holder("done", index, part, events);
                 self.emit_item("done", index, part, events);
             }
-            Step::Finished => {}
+            Change::Finished => {}
         }
     }
 

@@ -4,18 +4,18 @@ use berth_protocol::{Chat, Generation, Prompt, Tool};
 use serde_json::{Value, json};
 
 use super::input::{self, flat_name};
-use super::reply::{Namespaced, Reply};
+use super::reply::{Namespaced, ResponseWriter};
 use crate::ApiError;
 use crate::fields::Fields;
 use crate::openai::HINTS;
 use crate::reading::tools::{self, MOST_TOOLS, Offer};
 use crate::reading::{self, settings};
-use crate::writing::Call;
+use crate::writing::GenerationRequest;
 
 /// `max_tool_calls` counts only hosted tools.
 const HARMLESS: [&str; 3] = ["client_metadata", "max_tool_calls", "stream_options"];
 
-pub fn parse(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
+pub fn parse(mut fields: Fields) -> Result<GenerationRequest<ResponseWriter>, ApiError> {
     for name in ["previous_response_id", "conversation", "prompt"] {
         if fields.peek(name).is_some() {
             let problem = "is not supported, as berth stores nothing. Send everything in `input`";
@@ -56,8 +56,8 @@ pub fn parse(mut fields: Fields) -> Result<Call<Reply>, ApiError> {
     };
     let stream = fields.flag("stream")?;
     fields.finish(&[&HINTS[..], &HARMLESS].concat())?;
-    Ok(Call {
-        writer: Reply::new(echo, namespaced, summary.is_some_and(|kind| kind != "none")),
+    Ok(GenerationRequest {
+        writer: ResponseWriter::new(echo, namespaced, summary.is_some_and(|kind| kind != "none")),
         model,
         generation,
         stream,

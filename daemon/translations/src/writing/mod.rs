@@ -11,15 +11,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use berth_protocol::{Answer, Generation};
 use serde_json::Value;
 
-use self::transcript::{Choice, Step, Transcript};
+use self::transcript::{Change, Choice, Transcript};
 use crate::ApiError;
 
 /// One API's words for an answer.
-pub trait Writer: Send + 'static {
+pub trait ReplyWriter: Send + 'static {
     fn whole(&mut self, transcript: &Transcript) -> Value;
 
     fn begin(&mut self, transcript: &Transcript, events: &mut Events);
-    fn step(&mut self, index: usize, choice: &Choice, step: Step, events: &mut Events);
+    fn change(&mut self, index: usize, choice: &Choice, change: Change, events: &mut Events);
     fn end(&mut self, transcript: &Transcript, events: &mut Events);
     fn fail(&mut self, transcript: &Transcript, error: ApiError, events: &mut Events);
 
@@ -53,7 +53,7 @@ impl Events {
 }
 
 /// A request that has been read.
-pub struct Call<W> {
+pub struct GenerationRequest<W> {
     pub model: String,
     pub generation: Generation,
     pub stream: bool,
@@ -67,7 +67,7 @@ pub struct SseStream<W> {
     unsent: Events,
 }
 
-impl<W: Writer> SseStream<W> {
+impl<W: ReplyWriter> SseStream<W> {
     pub fn new(mut writer: W, transcript: Transcript) -> Self {
         let mut unsent = Events::default();
         writer.begin(&transcript, &mut unsent);
@@ -83,8 +83,9 @@ impl<W: Writer> SseStream<W> {
         match answer {
             Ok(answer) => {
                 let is_done = matches!(answer, Answer::Done { .. });
-                let tell =
-                    |index, choice: &Choice, step: Step| writer.step(index, choice, step, events);
+                let tell = |index, choice: &Choice, change: Change| {
+                    writer.change(index, choice, change, events)
+                };
                 self.transcript.add(answer, tell);
                 if is_done {
                     writer.end(&self.transcript, events);

@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::transcript::Transcript;
-use super::{SseStream, Writer};
+use super::{ReplyWriter, SseStream};
 use crate::reading::testing::fields;
 use crate::{anthropic, openai, responses};
 
@@ -65,7 +65,7 @@ fn choice() -> impl Strategy<Value = Vec<Delta>> {
 }
 
 /// The events and the whole answer. The choices take turns, with a silence before each round.
-fn tell(writer: impl Writer, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
+fn tell(writer: impl ReplyWriter, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
     let mut stream = SseStream::new(writer, Transcript::new(choices.len() as u32, 9));
     for round in 0..choices.iter().map(Vec::len).max().unwrap() {
         stream.keep_alive();

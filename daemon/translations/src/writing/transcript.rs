@@ -31,7 +31,7 @@ pub struct Part {
 pub enum Kind {
     Reasoning,
     Text,
-    Call { id: String, name: String },
+    ToolCall { id: String, name: String },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub enum State {
 
 /// What has just happened to a choice. The part is always its last.
 #[derive(Clone, Copy)]
-pub enum Step<'a> {
+pub enum Change<'a> {
     Opened(&'a Part),
     Grew(&'a Part, Growth<'a>),
     Closed(&'a Part),
@@ -57,7 +57,7 @@ pub struct Growth<'a> {
     pub logprobs: &'a [TokenLogprobs],
 }
 
-type Listener<'a> = dyn FnMut(&Choice, Step) + 'a;
+type Listener<'a> = dyn FnMut(&Choice, Change) + 'a;
 
 impl Transcript {
     pub fn new(choices: u32, prompt_tokens: u32) -> Self {
@@ -71,11 +71,11 @@ impl Transcript {
     }
 
     /// `tell` hears of each step, with the index of its choice.
-    pub fn add(&mut self, answer: Answer, mut tell: impl FnMut(usize, &Choice, Step)) {
+    pub fn add(&mut self, answer: Answer, mut tell: impl FnMut(usize, &Choice, Change)) {
         match answer {
             Answer::Delta { choice, delta } => {
                 let index = choice as usize;
-                self.choices[index].add(delta, &mut |choice, step| tell(index, choice, step));
+                self.choices[index].add(delta, &mut |choice, change| tell(index, choice, change));
             }
             Answer::Done { usage } => self.usage = usage,
             Answer::Accepted { .. } => {}
@@ -92,7 +92,7 @@ impl Choice {
                 self.release_held(tell);
                 self.close(State::Complete, tell);
                 self.calls += 1;
-                self.open(Kind::Call { id, name }, tell);
+                self.open(Kind::ToolCall { id, name }, tell);
             }
             Delta::Arguments(text) => self.grow(&text, &[], tell),
             Delta::Finish(finish) => {
@@ -100,7 +100,7 @@ impl Choice {
                 let cut = finish == Finish::Length;
                 self.close(if cut { State::Cut } else { State::Complete }, tell);
                 self.finish = Some(finish);
-                tell(self, Step::Finished);
+                tell(self, Change::Finished);
             }
             Delta::Embedding(_) => {}
         }
@@ -114,7 +114,7 @@ impl Choice {
 
     fn is_in_call(&self) -> bool {
         let last = self.parts.last();
-        last.is_some_and(|part| matches!(part.kind, Kind::Call { .. }))
+        last.is_some_and(|part| matches!(part.kind, Kind::ToolCall { .. }))
     }
 
     fn release_held(&mut self, tell: &mut Listener) {
@@ -143,7 +143,7 @@ impl Choice {
             logprobs: Vec::new(),
             state: State::Open,
         });
-        tell(self, Step::Opened(&self.parts[self.parts.len() - 1]));
+        tell(self, Change::Opened(&self.parts[self.parts.len() - 1]));
     }
 
     fn grow(&mut self, text: &str, logprobs: &[TokenLogprobs], tell: &mut Listener) {
@@ -154,7 +154,7 @@ impl Choice {
         self.parts[last].logprobs.extend_from_slice(logprobs);
         tell(
             self,
-            Step::Grew(&self.parts[last], Growth { text, logprobs }),
+            Change::Grew(&self.parts[last], Growth { text, logprobs }),
         );
     }
 
@@ -167,6 +167,6 @@ impl Choice {
             self.grow("{}", &[], tell);
         }
         self.parts[last].state = state;
-        tell(self, Step::Closed(&self.parts[last]));
+        tell(self, Change::Closed(&self.parts[last]));
     }
 }
