@@ -27,13 +27,13 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// Touches every cache line and does nothing else. A core may need several streams to keep the
+/// Touches every cache line and does nothing else. A core may need several strips to keep the
 /// memory busy.
-fn read<const STREAMS: usize>(bytes: &[u8]) -> u8 {
-    let length = bytes.len() / STREAMS;
-    let streams: [_; STREAMS] = std::array::from_fn(|index| &bytes[index * length..][..length]);
+fn read<const STRIPS: usize>(bytes: &[u8]) -> u8 {
+    let length = bytes.len() / STRIPS;
+    let strips: [_; STRIPS] = std::array::from_fn(|index| &bytes[index * length..][..length]);
     (0..length).step_by(64).fold(0, |sum, at| {
-        streams.iter().fold(sum, |sum, stream| sum ^ stream[at])
+        strips.iter().fold(sum, |sum, strip| sum ^ strip[at])
     })
 }
 

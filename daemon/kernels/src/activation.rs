@@ -1,24 +1,24 @@
-//! What joins gate and up. Every activation is a short list of four kinds of step, so a new one
+//! What joins gate and up. Every activation is a short list of four kinds of op, so a new one
 //! needs no kernel of its own.
 
-use crate::input::GROUP;
 use crate::product::Products;
+use crate::rows::GROUP;
 use crate::simd::{Floats, Simd, compiled};
 
 /// More than any activation needs.
-const MOST_STEPS: usize = 24;
-/// Each step is taken for this many tokens, so that none waits for the step before it.
+const MOST_OPS: usize = 24;
+/// Each op is done for this many tokens, so that none waits for the op before it.
 const TOKENS: usize = 16;
 
-/// Room for each step's results.
-pub(crate) type Values = [[Products; TOKENS]; MOST_STEPS];
+/// Room for each op's results.
+pub(crate) type OpResults = [[Products; TOKENS]; MOST_OPS];
 
 /// A value in an [`Activation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Step {
+enum Op {
     Sigmoid(Value),
     Clamp(Value, f32, f32),
     Affine(Value, f32, f32),
@@ -27,32 +27,32 @@ enum Step {
 
 /// A function of gate and up. Each method adds to it, and the last value made is its result.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Activation(Vec<Step>);
+pub struct Activation(Vec<Op>);
 
 impl Activation {
     pub const GATE: Value = Value(0);
     pub const UP: Value = Value(1);
 
-    fn push(&mut self, step: Step) -> Value {
-        self.0.push(step);
+    fn push(&mut self, op: Op) -> Value {
+        self.0.push(op);
         Value(self.0.len() + 1)
     }
 
     pub fn sigmoid(&mut self, x: Value) -> Value {
-        self.push(Step::Sigmoid(x))
+        self.push(Op::Sigmoid(x))
     }
 
     pub fn clamp(&mut self, x: Value, low: f32, high: f32) -> Value {
-        self.push(Step::Clamp(x, low, high))
+        self.push(Op::Clamp(x, low, high))
     }
 
     /// `x * factor + term`
     pub fn affine(&mut self, x: Value, factor: f32, term: f32) -> Value {
-        self.push(Step::Affine(x, factor, term))
+        self.push(Op::Affine(x, factor, term))
     }
 
     pub fn multiply(&mut self, x: Value, y: Value) -> Value {
-        self.push(Step::Multiply(x, y))
+        self.push(Op::Multiply(x, y))
     }
 
     pub fn relu(&mut self, x: Value) -> Value {
@@ -60,21 +60,21 @@ impl Activation {
     }
 
     pub fn silu(&mut self, x: Value) -> Value {
-        let share = self.sigmoid(x);
-        self.multiply(x, share)
+        let sigmoid = self.sigmoid(x);
+        self.multiply(x, sigmoid)
     }
 
     /// `x * sigmoid(slope * x)`
     pub fn swish(&mut self, x: Value, slope: f32) -> Value {
         let steeper = self.affine(x, slope, 0.0);
-        let share = self.sigmoid(steeper);
-        self.multiply(x, share)
+        let sigmoid = self.sigmoid(steeper);
+        self.multiply(x, sigmoid)
     }
 
     pub fn tanh(&mut self, x: Value) -> Value {
         let twice = self.affine(x, 2.0, 0.0);
-        let share = self.sigmoid(twice);
-        self.affine(share, 2.0, -1.0)
+        let sigmoid = self.sigmoid(twice);
+        self.affine(sigmoid, 2.0, -1.0)
     }
 
     /// In the form with a hyperbolic tangent.
@@ -83,12 +83,12 @@ impl Activation {
         let square = self.multiply(x, x);
         let factor = self.affine(square, slope * 0.044_715, slope);
         let cubic = self.multiply(x, factor);
-        let share = self.sigmoid(cubic);
-        self.multiply(x, share)
+        let sigmoid = self.sigmoid(cubic);
+        self.multiply(x, sigmoid)
     }
 
     pub(crate) fn is_supported(&self) -> bool {
-        self.0.len() <= MOST_STEPS
+        self.0.len() <= MOST_OPS
     }
 
     /// Leaves the results in `ups`.
@@ -96,10 +96,10 @@ impl Activation {
         &self,
         gates: &[Products],
         ups: &mut [Products],
-        values: &mut Values,
+        values: &mut OpResults,
     ) {
         for (gates, ups) in gates.chunks(TOKENS).zip(ups.chunks_mut(TOKENS)) {
-            for (index, &step) in self.0.iter().enumerate() {
+            for (index, &op) in self.0.iter().enumerate() {
                 let (earlier, later) = values.split_at_mut(index);
                 let get = |value: Value| match value {
                     Self::GATE => gates,
@@ -107,26 +107,26 @@ impl Activation {
                     Value(index) => &earlier[index - 2][..ups.len()],
                 };
                 let to = &mut later[0];
-                match step {
-                    Step::Sigmoid(x) => map::<S>(
+                match op {
+                    Op::Sigmoid(x) => map::<S>(
                         [get(x); 2],
                         to,
                         #[inline(always)]
                         |x, _| x.sigmoid(),
                     ),
-                    Step::Clamp(x, low, high) => map::<S>(
+                    Op::Clamp(x, low, high) => map::<S>(
                         [get(x); 2],
                         to,
                         #[inline(always)]
                         |x, _| x.clamp(low, high),
                     ),
-                    Step::Affine(x, factor, term) => map::<S>(
+                    Op::Affine(x, factor, term) => map::<S>(
                         [get(x); 2],
                         to,
                         #[inline(always)]
                         |x, _| x * factor + term,
                     ),
-                    Step::Multiply(x, y) => map::<S>(
+                    Op::Multiply(x, y) => map::<S>(
                         [get(x), get(y)],
                         to,
                         #[inline(always)]

@@ -1,28 +1,29 @@
-//! One layer's experts, in one parallel region with one barrier. A plain product is its last phase.
+//! One layer's experts, in one parallel region with one barrier. Also a plain product.
 
 use std::cell::RefCell;
 
-use crate::activation::Values;
-use crate::input::{Buffer, GROUP, Input};
-use crate::pairs::{Pairs, Phase};
+use crate::activation::OpResults;
+use crate::assignments::{Assignments, Tiling};
+use crate::input::Input;
+use crate::matmul::Matmul;
 use crate::product::{Products, TILE_TOKENS};
+use crate::rows::{Buffer, GROUP};
 use crate::simd::{Kernel, Simd, compiled};
-use crate::stage::Stage;
-use crate::team::{self, Member, Runs, Shared};
+use crate::team::{self, Member, Shared, ThreadQueues};
 use crate::{Layer, Projection};
 
-/// What both kinds of pass work with. The pairs have been checked against input and output.
+/// What both kinds of pass work with. The assignments have been checked against input and output.
 pub(crate) struct Pass<'a> {
     pub input: &'a mut Input,
-    pub pairs: &'a Pairs,
-    pub runs: &'a mut [Runs; 2],
+    pub assignments: &'a Assignments,
+    pub queues: &'a mut [ThreadQueues; 2],
     pub output: &'a mut [f32],
 }
 
 struct Scratch {
     gates: [Products; TILE_TOKENS],
     products: [Products; TILE_TOKENS],
-    values: Values,
+    values: OpResults,
 }
 
 const ZEROS: Products = Products([0.0; GROUP]);
@@ -46,21 +47,21 @@ pub(crate) struct Product<'a>(pub Pass<'a>, pub &'a Projection<'a>);
 impl Kernel for Product<'_> {
     fn run<S: Simd>(self) {
         let Self(pass, matrix) = self;
-        let (threads, output) = (pass.runs[0].threads(), Shared(pass.output.as_mut_ptr()));
-        let stage = &Stage::new::<S>(matrix, pass.input.rows_for::<S>(matrix));
-        let phase = &Phase::new(pass.pairs, matrix.rows, &mut pass.runs[0]);
+        let (threads, output) = (pass.queues[0].threads(), Shared(pass.output.as_mut_ptr()));
+        let matmul = &Matmul::new::<S>(matrix, pass.input.rows_for::<S>(matrix));
+        let tiling = &Tiling::new(pass.assignments, matrix.rows, &mut pass.queues[0]);
         on_team(threads, |member, scratch| {
             compiled!(
                 S,
-                phase.each_piece(
+                tiling.each_panel(
                     member,
                     #[inline(always)]
-                    |piece| {
-                        let products = piece.room(&mut scratch.products);
-                        // SAFETY: the pairs were checked, and no two pieces overlap.
+                    |panel| {
+                        let products = panel.room(&mut scratch.products);
+                        // SAFETY: the assignments were checked, and no two panels overlap.
                         unsafe {
-                            stage.project(piece, piece.inputs(), None, products);
-                            stage.deliver(piece, products, output);
+                            matmul.project(panel, panel.inputs(), None, products);
+                            matmul.write_output(panel, products, output);
                         }
                     }
                 )
@@ -75,36 +76,36 @@ pub(crate) struct Experts<'a>(pub Pass<'a>, pub &'a Layer<'a>, pub &'a mut Buffe
 impl Kernel for Experts<'_> {
     fn run<S: Simd>(self) {
         let Self(pass, layer, hidden) = self;
-        let (threads, output) = (pass.runs[0].threads(), Shared(pass.output.as_mut_ptr()));
+        let (threads, output) = (pass.queues[0].threads(), Shared(pass.output.as_mut_ptr()));
         let (_, form) = layer.down.format.product::<S>();
-        let hidden = hidden.rows(form, layer.down.columns, pass.pairs.len());
-        let mut stage = |matrix| Stage::new::<S>(matrix, pass.input.rows_for::<S>(matrix));
-        let (gate, up) = (&layer.gate.as_ref().map(&mut stage), &stage(&layer.up));
-        let down = &Stage::new::<S>(&layer.down, hidden);
-        let [first, second] = pass.runs;
-        let first = &Phase::new(pass.pairs, layer.down.columns, first);
-        let second = &Phase::new(pass.pairs, layer.down.rows, second);
+        let hidden = hidden.rows(form, layer.down.columns, pass.assignments.len());
+        let mut matmul = |matrix| Matmul::new::<S>(matrix, pass.input.rows_for::<S>(matrix));
+        let (gate, up) = (&layer.gate.as_ref().map(&mut matmul), &matmul(&layer.up));
+        let down = &Matmul::new::<S>(&layer.down, hidden);
+        let [first, second] = pass.queues;
+        let first = &Tiling::new(pass.assignments, layer.down.columns, first);
+        let second = &Tiling::new(pass.assignments, layer.down.rows, second);
 
         on_team(threads, |member, scratch| {
             let then = second.first_of(member).map(|start| down.addresses(start));
             compiled!(S, {
-                first.each_piece(
+                first.each_panel(
                     member,
                     #[inline(always)]
-                    |piece| {
-                        let gates = piece.room(&mut scratch.gates);
-                        let ups = piece.room(&mut scratch.products);
-                        // SAFETY: the pairs were checked. `hidden` has a row for each, and no two
-                        // pieces overlap.
+                    |panel| {
+                        let gates = panel.room(&mut scratch.gates);
+                        let ups = panel.room(&mut scratch.products);
+                        // SAFETY: the assignments were checked. `hidden` has a row for each, and
+                        // no two panels overlap.
                         unsafe {
                             match gate {
-                                Some(gate) => gate.project(piece, piece.inputs(), None, gates),
+                                Some(gate) => gate.project(panel, panel.inputs(), None, gates),
                                 None => gates.fill(ZEROS),
                             }
-                            up.project(piece, piece.inputs(), then, ups);
+                            up.project(panel, panel.inputs(), then, ups);
                             layer.activation.apply::<S>(gates, ups, &mut scratch.values);
-                            for (rows, ups) in piece.by_group(ups) {
-                                for (index, values) in piece.indices().zip(ups) {
+                            for (rows, ups) in panel.by_group(ups) {
+                                for (index, values) in panel.indices().zip(ups) {
                                     if rows.len() < GROUP {
                                         values.0[rows.len()..].fill(0.0);
                                     }
@@ -114,16 +115,16 @@ impl Kernel for Experts<'_> {
                         }
                     },
                 );
-                member.meet();
-                second.each_piece(
+                member.barrier();
+                second.each_panel(
                     member,
                     #[inline(always)]
-                    |piece| {
-                        let products = piece.room(&mut scratch.products);
+                    |panel| {
+                        let products = panel.room(&mut scratch.products);
                         // SAFETY: as above, and `hidden` is whole.
                         unsafe {
-                            down.project(piece, piece.indices(), None, products);
-                            down.deliver(piece, products, output);
+                            down.project(panel, panel.indices(), None, products);
+                            down.write_output(panel, products, output);
                         }
                     },
                 );

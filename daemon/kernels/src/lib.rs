@@ -1,7 +1,7 @@
 //! CPU kernels for experts, dense matrices and attention, straight from the file's layout.
 //!
 //! One pass does gate, up, the activation and down for all of a layer's experts on the host.
-//! Activations meet quantised weights as 8-bit values in groups of 32. A pair's result is the same
+//! Activations meet quantised weights as 8-bit values in groups of 32. A row's result is the same
 //! whatever else is in the batch, and on any number of threads.
 
 #![allow(unsafe_code)]
@@ -9,6 +9,7 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
 
 mod activation;
+mod assignments;
 mod attention;
 mod delta_net;
 mod formats;
@@ -16,10 +17,10 @@ mod fused;
 mod heads;
 mod input;
 mod layer;
-mod pairs;
+mod matmul;
 mod product;
+mod rows;
 mod simd;
-mod stage;
 mod team;
 
 pub use activation::{Activation, Value};
@@ -30,12 +31,13 @@ pub use heads::Heads;
 pub use layer::{Layer, Projection};
 pub use simd::Instructions;
 
+use assignments::{Assignment, Assignments};
 use attention::Attend;
 use delta_net::Advance;
 use fused::{Experts, Pass, Product};
-use input::{Buffer, GROUP, Input, TakeInput};
-use pairs::{Pair, Pairs};
-use team::{Runs, Shared, Tasks};
+use input::{Input, TakeInput};
+use rows::{Buffer, GROUP};
+use team::{Shared, ThreadQueues};
 
 /// Keeps its buffers from call to call.
 #[derive(Debug)]
@@ -44,9 +46,9 @@ pub struct Kernels {
     threads: usize,
     input: Input,
     hidden: Buffer,
-    pairs: Pairs,
-    /// For the two phases of a layer.
-    runs: [Runs; 2],
+    assignments: Assignments,
+    /// For gate and up, and for down.
+    queues: [ThreadQueues; 2],
     attention: attention::Buffers,
 }
 
@@ -58,8 +60,8 @@ impl Kernels {
             threads,
             input: Input::default(),
             hidden: Buffer::default(),
-            pairs: Pairs::default(),
-            runs: [Runs::new(threads), Runs::new(threads)],
+            assignments: Assignments::default(),
+            queues: [ThreadQueues::new(threads), ThreadQueues::new(threads)],
             attention: attention::Buffers::default(),
         }
     }
@@ -94,23 +96,23 @@ impl Kernels {
         output: &mut [f32],
     ) {
         assert!(layer.is_supported());
-        let pairs = rows.map(|(output, expert)| Pair {
+        let assignments = rows.map(|(output, expert)| Assignment {
             expert,
             input: output / rows_per_input,
             output,
         });
-        self.pairs
-            .set(pairs, self.input.rows, output.len() / layer.down.rows);
-        self.run_pairs(layer, output);
+        self.assignments
+            .set(assignments, self.input.rows, output.len() / layer.down.rows);
+        self.run_assignments(layer, output);
     }
 
-    /// Apart from [`Self::run`], whose every caller would otherwise compile the kernels again.
+    /// Kept out of the generic [`Self::run`], or each caller would compile the kernels again.
     #[inline(never)]
-    fn run_pairs(&mut self, layer: &Layer, output: &mut [f32]) {
+    fn run_assignments(&mut self, layer: &Layer, output: &mut [f32]) {
         let pass = Pass {
             input: &mut self.input,
-            pairs: &self.pairs,
-            runs: &mut self.runs,
+            assignments: &self.assignments,
+            queues: &mut self.queues,
             output,
         };
         self.instructions
@@ -128,16 +130,17 @@ impl Kernels {
         let rows = self.input.rows;
         let rows_per_matrix =
             rows / (matrices.weights.len() / (matrices.rows * matrices.row_bytes()));
-        let pairs = (0..rows).map(|row| Pair {
+        let assignments = (0..rows).map(|row| Assignment {
             expert: row / rows_per_matrix,
             input: row,
             output: row,
         });
-        self.pairs.set(pairs, rows, output.len() / matrices.rows);
+        self.assignments
+            .set(assignments, rows, output.len() / matrices.rows);
         let pass = Pass {
             input: &mut self.input,
-            pairs: &self.pairs,
-            runs: &mut self.runs,
+            assignments: &self.assignments,
+            queues: &mut self.queues,
             output,
         };
         self.instructions.run(Product(pass, matrices));
@@ -173,17 +176,12 @@ impl Kernels {
 
     /// Multiplies each of `rows` by its own factor, in place.
     pub fn scale_rows(&self, rows: &mut [f32], factors: &[f32]) {
-        let (values, width) = (
-            rows.len(),
-            rows.len().checked_div(factors.len()).unwrap_or(0),
-        );
-        let (rows, tasks) = (
-            Shared(rows.as_mut_ptr()),
-            Tasks::new(factors.len().div_ceil(GROUP)),
-        );
-        team::share(self.threads, values, &tasks, |task| {
-            for (row, factor) in factors.iter().enumerate().skip(task * GROUP).take(GROUP) {
-                // SAFETY: the row lies within `rows`, and is this task's alone.
+        let values = rows.len();
+        let width = values.checked_div(factors.len()).unwrap_or(0);
+        let (rows, items) = (Shared(rows.as_mut_ptr()), factors.len().div_ceil(GROUP));
+        team::for_each(self.threads, values, items, |item| {
+            for (row, factor) in factors.iter().enumerate().skip(item * GROUP).take(GROUP) {
+                // SAFETY: the row lies within `rows`, and is this item's alone.
                 let row = unsafe { std::slice::from_raw_parts_mut(rows.at(row * width), width) };
                 row.iter_mut().for_each(|value| *value *= factor);
             }

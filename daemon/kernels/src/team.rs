@@ -39,9 +39,11 @@ pub(crate) fn run<Work: Fn(&Member) + Sync>(threads: usize, work: Work) {
     }
 }
 
-/// Does each task on one of the threads. Work on few `values` is done sooner than the team wakes.
-pub(crate) fn share(threads: usize, values: usize, tasks: &Tasks, work: impl Fn(usize) + Sync) {
-    let all = || std::iter::from_fn(|| tasks.take()).for_each(&work);
+/// Does each of `count` items on one of the threads. If they cover few `values` in all, this thread
+/// does them, as waking the team would take longer.
+pub(crate) fn for_each(threads: usize, values: usize, count: usize, work: impl Fn(usize) + Sync) {
+    let items = WorkQueue::new(count);
+    let all = || std::iter::from_fn(|| items.take()).for_each(&work);
     if values < 1 << 15 {
         all()
     } else {
@@ -51,21 +53,21 @@ pub(crate) fn share(threads: usize, values: usize, tasks: &Tasks, work: impl Fn(
 
 impl Member {
     /// Waits for the whole team, and then sees all that it has written.
-    pub(crate) fn meet(&self) {
+    pub(crate) fn barrier(&self) {
         // SAFETY: a member exists only inside a parallel region.
         unsafe { GOMP_barrier() }
     }
 }
 
-/// Numbered tasks, each of which goes to the first thread that is free.
+/// Numbered work items, each of which goes to the first thread that is free.
 #[derive(Debug)]
 #[repr(align(128))]
-pub(crate) struct Tasks {
+pub(crate) struct WorkQueue {
     next: AtomicUsize,
     count: usize,
 }
 
-impl Tasks {
+impl WorkQueue {
     pub(crate) fn new(count: usize) -> Self {
         Self {
             next: AtomicUsize::new(0),
@@ -75,10 +77,10 @@ impl Tasks {
 
     #[inline]
     pub(crate) fn take(&self) -> Option<usize> {
-        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.count)
+        Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&item| item < self.count)
     }
 
-    /// A quarter of those that are left, since each taking stalls the reads and writes under way.
+    /// A quarter of what is left, as each atomic update stalls the reads and writes under way.
     #[inline]
     fn take_some(&self) -> Option<Range<usize>> {
         let left = self
@@ -89,14 +91,14 @@ impl Tasks {
     }
 }
 
-/// Numbered tasks, dealt to the threads in runs, so that each reads memory in order. A thread
+/// Numbered work items, dealt to the threads in runs, so that each reads memory in order. A thread
 /// that has finished its own run helps with the others'.
 #[derive(Debug)]
-pub(crate) struct Runs(Vec<Tasks>);
+pub(crate) struct ThreadQueues(Vec<WorkQueue>);
 
-impl Runs {
+impl ThreadQueues {
     pub(crate) fn new(threads: usize) -> Self {
-        Self((0..threads).map(|_| Tasks::new(0)).collect())
+        Self((0..threads).map(|_| WorkQueue::new(0)).collect())
     }
 
     pub(crate) fn threads(&self) -> usize {
@@ -106,7 +108,7 @@ impl Runs {
     pub(crate) fn deal(&mut self, count: usize) {
         let threads = self.threads();
         for (thread, run) in self.0.iter_mut().enumerate() {
-            *run = Tasks {
+            *run = WorkQueue {
                 next: (count * thread / threads).into(),
                 count: count * (thread + 1) / threads,
             };
@@ -122,12 +124,12 @@ impl Runs {
     }
 
     #[inline(always)]
-    pub(crate) fn each_task(&self, member: &Member, mut work: impl FnMut(usize)) {
-        for step in 0..self.threads() {
-            let run = &self.0[(member.0 + step) % self.threads()];
-            while let Some(tasks) = run.take_some() {
-                for task in tasks {
-                    work(task);
+    pub(crate) fn each_item(&self, member: &Member, mut work: impl FnMut(usize)) {
+        for offset in 0..self.threads() {
+            let run = &self.0[(member.0 + offset) % self.threads()];
+            while let Some(items) = run.take_some() {
+                for item in items {
+                    work(item);
                 }
             }
         }
@@ -138,7 +140,7 @@ impl Runs {
 #[derive(Clone, Copy)]
 pub(crate) struct Shared<T>(pub *mut T);
 
-// SAFETY: the tasks that use it never overlap, and a barrier separates writing from reading.
+// SAFETY: the items that use it never overlap, and a barrier separates writing from reading.
 unsafe impl<T: Send> Sync for Shared<T> {}
 
 impl<T> Shared<T> {

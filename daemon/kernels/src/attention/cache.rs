@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::formats::{F16, Float};
-use crate::input::GROUP;
+use crate::rows::GROUP;
 use crate::simd::{CACHE_LINE, Floats, MOST_LANES, Simd, Words, compiled};
 use crate::{Format, Heads};
 
@@ -108,9 +108,9 @@ fn blocks<S: Simd, const BYTES: usize>(row: &[u8], to: &mut [f32]) {
     }
 }
 
-/// Asks for the rows that are read next, a line at a time and in the order in which they lie.
+/// Prefetches the rows that are read next, a line at a time and in the order in which they lie.
 /// One head's rows are too far apart for the CPU to foresee.
-pub(super) struct Upcoming<'a> {
+pub(super) struct KvPrefetcher<'a> {
     positions: std::slice::Iter<'a, u32>,
     first: *const u8,
     stride: usize,
@@ -121,8 +121,8 @@ pub(super) struct Upcoming<'a> {
     end: *const u8,
 }
 
-impl<'a> Upcoming<'a> {
-    /// Each [`Self::fetch`] asks for `pace` bytes, or a little more.
+impl<'a> KvPrefetcher<'a> {
+    /// Each [`Self::fetch`] prefetches `pace` bytes, or a little more.
     #[inline(always)]
     pub(super) fn new(
         cache: &Cache,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Attention;
 use crate::simd::{Simd, compiled};
-use crate::team::{self, Shared, Tasks};
+use crate::team::{self, Shared};
 
 pub(super) const HIDDEN: u16 = 0xfc00;
 
@@ -19,7 +19,7 @@ pub(super) fn bias(bits: u16) -> f32 {
 
 /// A bit for each of 64 keys.
 #[derive(Clone, Copy, Debug, Default)]
-struct Keys {
+struct KeyBits {
     seen: u64,
     /// Those that are seen with no bias.
     plain: u64,
@@ -28,7 +28,7 @@ struct Keys {
 #[derive(Debug, Default)]
 pub(super) struct Mask {
     /// A row for each token.
-    keys: Vec<Keys>,
+    keys: Vec<KeyBits>,
     stride: usize,
 }
 
@@ -36,35 +36,29 @@ impl Mask {
     pub(super) fn read<S: Simd>(&mut self, attention: &Attention, threads: usize) {
         let (tokens, positions) = (attention.queries.positions, attention.keys.heads.positions);
         self.stride = positions.div_ceil(64);
-        self.keys.resize(tokens * self.stride, Keys::default());
+        self.keys.resize(tokens * self.stride, KeyBits::default());
         let (rows, stride) = (Shared(self.keys.as_mut_ptr()), self.stride);
-        team::share(
-            threads,
-            tokens * positions / 8,
-            &Tasks::new(tokens),
-            |token| {
-                // SAFETY: the row exists, and is this task's alone.
-                let row =
-                    unsafe { std::slice::from_raw_parts_mut(rows.at(token * stride), stride) };
-                compiled!(
-                    S,
-                    for (keys, biases) in row.iter_mut().zip(attention.biases(token).chunks(64)) {
-                        let mut whole = [HIDDEN; 64];
-                        let biases = biases.first_chunk::<64>().unwrap_or_else(|| {
-                            whole[..biases.len()].copy_from_slice(biases);
-                            &whole
-                        });
-                        *keys = Keys {
-                            seen: !S::equal_halves(biases, HIDDEN),
-                            plain: S::equal_halves(biases, 0),
-                        };
-                    }
-                )
-            },
-        );
+        team::for_each(threads, tokens * positions / 8, tokens, |token| {
+            // SAFETY: the row exists, and is this item's alone.
+            let row = unsafe { std::slice::from_raw_parts_mut(rows.at(token * stride), stride) };
+            compiled!(
+                S,
+                for (keys, biases) in row.iter_mut().zip(attention.biases(token).chunks(64)) {
+                    let mut whole = [HIDDEN; 64];
+                    let biases = biases.first_chunk::<64>().unwrap_or_else(|| {
+                        whole[..biases.len()].copy_from_slice(biases);
+                        &whole
+                    });
+                    *keys = KeyBits {
+                        seen: !S::equal_halves(biases, HIDDEN),
+                        plain: S::equal_halves(biases, 0),
+                    };
+                }
+            )
+        });
     }
 
-    fn row(&self, token: usize) -> &[Keys] {
+    fn row(&self, token: usize) -> &[KeyBits] {
         &self.keys[token * self.stride..][..self.stride]
     }
 
@@ -80,14 +74,14 @@ impl Mask {
         let mut all = self.row(tokens.start).to_vec();
         for token in tokens.skip(1) {
             for (all, own) in all.iter_mut().zip(self.row(token)) {
-                *all = Keys {
+                *all = KeyBits {
                     seen: all.seen | own.seen,
                     plain: all.plain & own.plain,
                 };
             }
         }
         positions.clear();
-        let mut add = |bits: fn(&Keys) -> u64| {
+        let mut add = |bits: fn(&KeyBits) -> u64| {
             for (first, mut bits) in (0..).step_by(64).zip(all.iter().map(bits)) {
                 while bits != 0 {
                     let start = bits.trailing_zeros();

@@ -2,110 +2,42 @@
 //!
 //! Only the keys that a token can see are read, each once for all heads that share it, and sums are
 //! kept in 32 bits. Many queries on the same keys take the [`wide`] kernel, and a few the
-//! [`narrow`] one. Where that makes too few tasks for the threads, each takes a part of the keys.
+//! [`narrow`] one. Where that makes too few items for the threads, the keys are split too.
 
 mod cache;
 mod mask;
 mod narrow;
+mod operands;
 mod softmax;
+mod tile;
 mod wide;
 
 use std::cell::RefCell;
-use std::ops::Range;
 
 pub use cache::Cache;
 use mask::Mask;
+pub use operands::Attention;
 use softmax::Partial;
+use tile::{Keys, Tile};
 
-use crate::Heads;
 use crate::simd::{Kernel, Simd, compiled};
-use crate::team::{self, Shared, Tasks};
+use crate::team::{self, Shared, WorkQueue};
 
-/// Fewer keys than this are not worth a task.
-const SHORTEST_PART: usize = 64;
-
-/// `softmax(cap(scale * queries · keys) + mask) · values`
-#[derive(Clone, Copy, Debug)]
-pub struct Attention<'a> {
-    pub queries: Heads<'a, f32>,
-    /// Each head serves an equal run of the queries' heads.
-    pub keys: Cache<'a>,
-    pub values: Cache<'a>,
-    /// A row of 16-bit floats for each query's position. Minus infinity hides a key.
-    pub mask: &'a [u16],
-    pub mask_stride: usize,
-    pub scale: f32,
-    /// Makes each score `cap * tanh(score / cap)`.
-    pub soft_cap: Option<f32>,
-    /// For each head, a score that takes part in the softmax and has no value.
-    pub sinks: Option<&'a [f32]>,
-}
-
-impl Attention<'_> {
-    fn is_valid(&self) -> bool {
-        let (queries, keys, values) = (self.queries, self.keys.heads, self.values.heads);
-        (queries.has_rows_of(queries.width) && self.keys.is_valid() && self.values.is_valid())
-            && (keys.positions, keys.count, keys.width)
-                == (values.positions, values.count, queries.width)
-            && queries.count.is_multiple_of(keys.count)
-    }
-
-    /// How many of the queries' heads share one of the cache's.
-    fn sharing(&self) -> usize {
-        self.queries.count / self.keys.heads.count
-    }
-
-    #[inline(always)]
-    fn biases(&self, token: usize) -> &[u16] {
-        &self.mask[token * self.mask_stride..][..self.keys.heads.positions]
-    }
-}
-
-/// Queries that are computed together.
-#[derive(Clone, Debug)]
-struct Tile {
-    tokens: Range<usize>,
-    heads: Range<usize>,
-    is_wide: bool,
-}
-
-/// The keys of one task. The first `plain` are seen by all its tokens, with no bias.
-#[derive(Clone, Copy)]
-struct Keys<'a> {
-    positions: &'a [u32],
-    plain: usize,
-}
+/// Fewer keys than this are not worth an item.
+const SHORTEST_SPLIT: usize = 64;
 
 /// Kept from call to call.
 #[derive(Debug, Default)]
 pub(crate) struct Buffers {
     mask: Mask,
     tiles: Vec<Tile>,
-    /// By query and part: a peak, a total and the values.
+    /// By query and split: a peak, a total and the values.
     partials: Vec<f32>,
 }
 
 thread_local! {
-    /// A task's positions, and the floats that it works in.
+    /// An item's positions, and the floats that it works in.
     static SCRATCH: RefCell<(Vec<u32>, Vec<f32>)> = RefCell::default();
-}
-
-/// Cuts buffers of these lengths out of `memory`, each at the start of a cache line.
-fn carve<const N: usize>(memory: &mut Vec<f32>, lengths: [usize; N]) -> [&mut [f32]; N] {
-    const LINE: usize = crate::simd::CACHE_LINE / size_of::<f32>();
-    let needed = LINE
-        + lengths
-            .iter()
-            .map(|length| length.next_multiple_of(LINE))
-            .sum::<usize>();
-    memory.resize(needed.max(memory.len()), 0.0);
-    let start = memory.as_ptr().align_offset(crate::simd::CACHE_LINE);
-    let mut rest = &mut memory[start..];
-    lengths.map(|length| {
-        &mut rest
-            .split_off_mut(..length.next_multiple_of(LINE))
-            .expect("there is room")[..length]
-    })
 }
 
 pub(crate) struct Attend<'a> {
@@ -117,33 +49,28 @@ pub(crate) struct Attend<'a> {
 
 impl Kernel for Attend<'_> {
     fn run<S: Simd>(self) {
-        let Self {
-            attention,
-            threads,
-            buffers:
-                Buffers {
-                    mask,
-                    tiles,
-                    partials,
-                },
-            output,
-        } = self;
+        let (attention, threads, output) = (self.attention, self.threads, self.output);
+        let Buffers {
+            mask,
+            tiles,
+            partials,
+        } = self.buffers;
         let (heads, width) = (attention.queries.count, attention.values.heads.width);
         let queries = attention.queries.positions * heads;
         assert!(attention.is_valid() && output.len() == queries * width);
 
         mask.read::<S>(attention, threads);
         cut::<S>(attention, mask, tiles);
-        let most_parts = attention.keys.heads.positions.div_ceil(SHORTEST_PART);
-        let parts = if threads == 1 {
+        let most_splits = attention.keys.heads.positions.div_ceil(SHORTEST_SPLIT);
+        let splits = if threads == 1 {
             1
         } else {
-            (2 * threads).div_ceil(tiles.len()).min(most_parts)
+            (2 * threads).div_ceil(tiles.len()).min(most_splits)
         };
         let record = width + 2;
         partials.resize(
-            if parts > 1 {
-                queries * parts * record
+            if splits > 1 {
+                queries * splits * record
             } else {
                 0
             },
@@ -152,29 +79,28 @@ impl Kernel for Attend<'_> {
 
         let (partials, output) = (Shared(partials.as_mut_ptr()), Shared(output.as_mut_ptr()));
         let sink = |query: usize| attention.sinks.map(|sinks| sinks[query % heads]);
-        // SAFETY: the row exists, and is asked for once: by its query's one task, or its merge.
+        // SAFETY: the row exists, and is asked for once: by its query's one item, or its merge.
         let result = |query: usize| unsafe {
             std::slice::from_raw_parts_mut(output.at(query * width), width)
         };
-        let (tasks, merges) = (
-            Tasks::new(tiles.len() * parts),
-            Tasks::new(attention.queries.positions),
-        );
+        let items = WorkQueue::new(tiles.len() * splits);
+        let merges = WorkQueue::new(attention.queries.positions);
         let (mask, tiles) = (&*mask, &*tiles);
         team::run(threads, |member| {
             SCRATCH.with_borrow_mut(|(positions, memory)| {
-                while let Some(task) = tasks.take() {
+                while let Some(item) = items.take() {
                     // Late tokens see the most keys, so they go first.
-                    let (tile, part) = (&tiles[tiles.len() - 1 - task / parts], task % parts);
+                    let (tile, split) = (&tiles[tiles.len() - 1 - item / splits], item % splits);
                     let plain = mask.list(tile.tokens.clone(), positions);
-                    let [start, end] = [part, part + 1].map(|part| positions.len() * part / parts);
+                    let [start, end] =
+                        [split, split + 1].map(|split| positions.len() * split / splits);
                     let keys = Keys {
                         positions: &positions[start..end],
                         plain: plain.clamp(start, end) - start,
                     };
-                    let mut deliver = |token: usize, head: usize, partial: Partial| {
+                    let mut emit = |token: usize, head: usize, partial: Partial| {
                         let query = token * heads + head;
-                        if parts == 1 {
+                        if splits == 1 {
                             return compiled!(
                                 S,
                                 softmax::merge(
@@ -184,10 +110,10 @@ impl Kernel for Attend<'_> {
                                 )
                             );
                         }
-                        // SAFETY: the record exists, and is this task's alone.
+                        // SAFETY: the record exists, and is this item's alone.
                         let to = unsafe {
                             std::slice::from_raw_parts_mut(
-                                partials.at((query * parts + part) * record),
+                                partials.at((query * splits + split) * record),
                                 record,
                             )
                         };
@@ -199,19 +125,19 @@ impl Kernel for Attend<'_> {
                     } else {
                         narrow::attend::<S>
                     };
-                    kernel(attention, tile, keys, memory, &mut deliver);
+                    kernel(attention, tile, keys, memory, &mut emit);
                 }
             });
-            if parts > 1 {
-                member.meet();
+            if splits > 1 {
+                member.barrier();
                 for query in std::iter::from_fn(|| merges.take())
                     .flat_map(|token| token * heads..(token + 1) * heads)
                 {
                     // SAFETY: all records have been written.
                     let records = unsafe {
                         std::slice::from_raw_parts(
-                            partials.at(query * parts * record),
-                            parts * record,
+                            partials.at(query * splits * record),
+                            splits * record,
                         )
                     };
                     let partials = records.chunks(record).map(|from| Partial {
@@ -226,16 +152,11 @@ impl Kernel for Attend<'_> {
     }
 }
 
-/// Takes what a token's head has gathered.
-type Deliver<'a> = &'a mut dyn FnMut(usize, usize, Partial);
-
 /// Divides the queries into tiles, each within one sequence.
 fn cut<S: Simd>(attention: &Attention, mask: &Mask, tiles: &mut Vec<Tile>) {
-    let (count, heads, sharing) = (
-        attention.queries.positions,
-        attention.queries.count,
-        attention.sharing(),
-    );
+    let count = attention.queries.positions;
+    let heads = attention.queries.count;
+    let sharing = attention.sharing();
     let heads_at_once = sharing.div_ceil(sharing.div_ceil(wide::MOST_QUERIES));
     tiles.clear();
     let mut start = 0;

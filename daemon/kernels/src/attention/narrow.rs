@@ -3,9 +3,10 @@
 //! A chunk of keys is taken through all heads, so that the cache is read in the order in which it
 //! lies. Lanes run along a row, and each load serves several of the heads that share it.
 
-use super::cache::Upcoming;
+use super::cache::KvPrefetcher;
 use super::softmax::{self, NO_PEAK, Partial};
-use super::{Attention, Cache, Deliver, Keys, Tile, carve, mask};
+use super::tile::{Emit, Keys, Tile, carve};
+use super::{Attention, Cache, mask};
 use crate::Format;
 use crate::formats::{F16, F32, Float};
 use crate::product::float::{ROWS, TOKENS as HEADS, dots};
@@ -79,14 +80,12 @@ pub(super) fn attend<S: Simd>(
     tile: &Tile,
     visible: Keys,
     memory: &mut Vec<f32>,
-    deliver: Deliver,
+    emit: Emit,
 ) {
     let (keys, values) = (&attention.keys, &attention.values);
-    let (token, heads, sharing) = (
-        tile.tokens.start,
-        attention.queries.count,
-        attention.sharing(),
-    );
+    let token = tile.tokens.start;
+    let heads = attention.queries.count;
+    let sharing = attention.sharing();
     let [key_width, value_width] =
         [keys, values].map(|cache| cache.heads.width.next_multiple_of(S::LANES));
     let in_place = [keys, values]
@@ -116,13 +115,11 @@ pub(super) fn attend<S: Simd>(
     }
 
     let next = visible.positions.get(CHUNK..).unwrap_or_default();
-    // Each run of rows that is read asks for its share of the next chunk.
-    let (passes, spans) = (
-        sharing.div_ceil(HEADS),
-        (value_width / (SPAN * S::LANES)).max(1),
-    );
+    // Each run of rows that is read prefetches its share of the next chunk.
+    let passes = sharing.div_ceil(HEADS);
+    let spans = (value_width / (SPAN * S::LANES)).max(1);
     let mut upcoming = [(keys, passes), (values, passes * spans)].map(|(cache, reads)| {
-        Upcoming::new(
+        KvPrefetcher::new(
             cache,
             next,
             0..keys.heads.count,
@@ -179,7 +176,7 @@ pub(super) fn attend<S: Simd>(
         .zip(totals.chunks(S::LANES))
         .enumerate()
     {
-        deliver(
+        emit(
             token,
             head,
             Partial {
@@ -198,7 +195,7 @@ pub(super) fn attend<S: Simd>(
 unsafe fn weigh<S: Simd, F: Float, const H: usize>(
     chunk: &Chunk,
     state: State,
-    [next_keys, next_values]: &mut [Upcoming; 2],
+    [next_keys, next_values]: &mut [KvPrefetcher; 2],
 ) {
     compiled!(S, {
         let Chunk {
@@ -226,7 +223,7 @@ unsafe fn weigh<S: Simd, F: Float, const H: usize>(
         {
             next_keys.fetch::<S>();
             // SAFETY: the caller's promise, and the queries are as wide.
-            let dots = unsafe { dots::<S, F, H>(rows, queries, keys.width, || {}) };
+            let dots = unsafe { dots::<S, F, H>(rows, queries, keys.width, None) };
             each!(head in H => scores[head][index * ROWS..][..ROWS].copy_from_slice(&dots[head]));
         }
 
@@ -297,7 +294,7 @@ unsafe fn mix<S: Simd, F: Float, const H: usize, const V: usize>(
     fades: [Floats<S>; H],
     results: &mut [f32],
     column: usize,
-    upcoming: &mut Upcoming,
+    upcoming: &mut KvPrefetcher,
 ) {
     let place = |head: usize, vector: usize| head * values.width + column + vector * S::LANES;
     let mut sums = each!(head in H => each!(vector in V => {

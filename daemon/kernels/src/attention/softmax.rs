@@ -71,9 +71,9 @@ pub(super) fn merge<'a>(
         });
     result.fill(0.0);
     for partial in partials.filter(|_| total != 0.0) {
-        let share = fade(partial.peak) / total;
+        let weight = fade(partial.peak) / total;
         for (result, value) in result.iter_mut().zip(partial.values) {
-            *result += value * share;
+            *result += value * weight;
         }
     }
 }

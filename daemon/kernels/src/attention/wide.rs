@@ -3,10 +3,11 @@
 //! Each lane holds a query. Keys and values are widened once for all of them, and scoring and
 //! mixing are then the same small product, in which no sum crosses lanes.
 
-use super::cache::Upcoming;
+use super::Attention;
+use super::cache::KvPrefetcher;
 use super::mask::{self, HIDDEN};
 use super::softmax::{self, NO_PEAK, Partial};
-use super::{Attention, Deliver, Keys, Tile, carve};
+use super::tile::{Emit, Keys, Tile, carve};
 use crate::simd::{CACHE_LINE, Floats, Simd, compiled, each};
 
 pub(super) const MOST_QUERIES: usize = 96;
@@ -18,7 +19,7 @@ const VECTORS: usize = 2;
 const ROWS: usize = 6;
 
 /// Up to [`VECTORS`] vectors of queries. Each buffer is rows of that many lanes.
-struct Block<'a> {
+struct QueryBlock<'a> {
     /// A row for each column.
     queries: &'a [f32],
     results: &'a mut [f32],
@@ -43,20 +44,16 @@ pub(super) fn attend<S: Simd>(
     tile: &Tile,
     visible: Keys,
     memory: &mut Vec<f32>,
-    deliver: Deliver,
+    emit: Emit,
 ) {
     let (keys, values) = (&attention.keys, &attention.values);
     let (key_width, value_width) = (keys.heads.width, values.heads.width.next_multiple_of(ROWS));
-    let (count, head) = (
-        tile.tokens.len() * tile.heads.len(),
-        tile.heads.start / attention.sharing(),
-    );
+    let count = tile.tokens.len() * tile.heads.len();
+    let head = tile.heads.start / attention.sharing();
     let (lanes, is_latent) = (VECTORS * S::LANES, values.is_part_of(keys));
     let padded = count.next_multiple_of(lanes);
-    let (key_stride, value_stride) = (
-        keys.widened_stride(),
-        if is_latent { keys } else { values }.widened_stride(),
-    );
+    let key_stride = keys.widened_stride();
+    let value_stride = if is_latent { keys } else { values }.widened_stride();
     let [
         queries,
         results,
@@ -83,7 +80,7 @@ pub(super) fn attend<S: Simd>(
             value_width,
         ],
     );
-    let member = |query: usize| {
+    let token_and_head = |query: usize| {
         (
             tile.tokens.start + query / tile.heads.len(),
             tile.heads.start + query % tile.heads.len(),
@@ -99,7 +96,7 @@ pub(super) fn attend<S: Simd>(
     }
     let factor = attention.query_factor();
     for query in 0..count {
-        let (token, head) = member(query);
+        let (token, head) = token_and_head(query);
         let rows = queries[lane::<S>(query, key_width)..].chunks_mut(lanes);
         for (row, value) in rows.zip(&attention.queries.from(token, head)[..key_width]) {
             row[0] = value * factor;
@@ -152,7 +149,7 @@ pub(super) fn attend<S: Simd>(
             .unwrap_or_default();
         let next = &next[..next.len().min(CHUNK)];
         let mut upcoming = [keys, values].map(|cache| {
-            Upcoming::new(cache, next, head..head + 1, cache.row_bytes() + CACHE_LINE)
+            KvPrefetcher::new(cache, next, head..head + 1, cache.row_bytes() + CACHE_LINE)
         });
         for block in 0..padded / lanes {
             let run = match (count - block * lanes).div_ceil(S::LANES) {
@@ -160,7 +157,7 @@ pub(super) fn attend<S: Simd>(
                 _ => weigh::<S, VECTORS>,
             };
             let rows = |rows: usize| block * lanes * rows..(block + 1) * lanes * rows;
-            let block = Block {
+            let block = QueryBlock {
                 queries: &queries[rows(key_width)],
                 results: &mut results[rows(value_width)],
                 softmax: &mut softmax[rows(2)],
@@ -177,8 +174,8 @@ pub(super) fn attend<S: Simd>(
         {
             *to = from[0];
         }
-        let ((token, head), softmax) = (member(query), &softmax[lane::<S>(query, 2)..]);
-        deliver(
+        let ((token, head), softmax) = (token_and_head(query), &softmax[lane::<S>(query, 2)..]);
+        emit(
             token,
             head,
             Partial {
@@ -214,20 +211,20 @@ fn store_rows<S: Simd, const V: usize, const R: usize>(rows: [[Floats<S>; V]; R]
     }));
 }
 
-/// Adds `scalars[step * strides.0 + row * strides.1] * vectors[step]` to each row of `sums`.
+/// Adds `scalars[term * strides.0 + row * strides.1] * vectors[term]` to each row of `sums`.
 #[inline(always)]
 fn product<S: Simd, const V: usize>(
     mut sums: [[Floats<S>; V]; ROWS],
     scalars: &[f32],
-    (step_stride, row_stride): (usize, usize),
+    (term_stride, row_stride): (usize, usize),
     vectors: &[f32],
 ) -> [[Floats<S>; V]; ROWS] {
-    let steps = vectors.chunks_exact(VECTORS * S::LANES);
-    assert!((steps.len() - 1) * step_stride + (ROWS - 1) * row_stride < scalars.len());
-    for (step, vectors) in steps.enumerate() {
+    let terms = vectors.chunks_exact(VECTORS * S::LANES);
+    assert!((terms.len() - 1) * term_stride + (ROWS - 1) * row_stride < scalars.len());
+    for (term, vectors) in terms.enumerate() {
         let vectors = load_row::<S, V>(vectors);
         each!(row in ROWS => {
-            let index = step * step_stride + row * row_stride;
+            let index = term * term_stride + row * row_stride;
             // SAFETY: the last was checked above.
             let scalar = Floats::all(unsafe { *scalars.get_unchecked(index) });
             each!(vector in V => sums[row][vector].add_product(scalar, vectors[vector]));
@@ -239,13 +236,13 @@ fn product<S: Simd, const V: usize>(
 /// Adds a chunk of keys to a block's results.
 fn weigh<S: Simd, const V: usize>(
     attention: &Attention,
-    block: Block,
+    block: QueryBlock,
     chunk: Chunk,
     scores: &mut [f32],
-    upcoming: &mut [Upcoming; 2],
+    upcoming: &mut [KvPrefetcher; 2],
 ) {
     let lanes = VECTORS * S::LANES;
-    let Block {
+    let QueryBlock {
         queries,
         results,
         softmax,

@@ -1,9 +1,9 @@
 //! The unquantised types.
 
-use super::Type;
+use super::BlockSize;
 use crate::simd::{Floats, Simd, Words};
 
-pub(crate) trait Float: Type {
+pub(crate) trait Float: BlockSize {
     /// # Safety
     /// `LANES` values from this column can be read.
     unsafe fn load<S: Simd>(row: *const u8, column: usize) -> Floats<S>;
@@ -13,7 +13,7 @@ macro_rules! floats {
     ($($format:ident: $value:ty, |$from:ident| $load:expr;)*) => {$(
         pub(crate) struct $format;
 
-        impl Type for $format {
+        impl BlockSize for $format {
             const BLOCK: (usize, usize) = (1, size_of::<$value>());
         }
 

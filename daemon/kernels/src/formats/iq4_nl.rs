@@ -1,9 +1,8 @@
 //! IQ4_NL: a 16-bit scale, and 4-bit indices into a table of signed bytes.
 
-use super::Block;
 use super::codebook::raised;
 use super::tables::KVALUES_IQ4NL;
-use super::unpack::{Bits, Factors, Group, quantized};
+use super::unpack::{Bits, Block, Factors, Group, quantized};
 use crate::simd::{Floats, Simd, each};
 
 #[inline(always)]

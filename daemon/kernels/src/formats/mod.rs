@@ -3,6 +3,7 @@
 //! A quantised type says how to unpack a block. Each lane of a vector holds another row of the
 //! matrix, so that code reads like the type's definition for one row.
 
+mod block_size;
 mod codebook;
 mod floats;
 mod iq2_s;
@@ -23,24 +24,16 @@ mod q5_1;
 mod q5_k;
 mod q6_k;
 mod q8_0;
+mod tables;
 mod unpack;
-
-mod tables {
-    include!(concat!(env!("OUT_DIR"), "/tables.rs"));
-}
 
 pub(crate) use floats::{F16, F32, Float};
 pub(crate) use unpack::{Block, Group, Unpack, Values};
 
-use crate::input::Form;
 use crate::product::{self, Multiply};
+use crate::rows::Form;
 use crate::simd::Simd;
-
-/// What all types have in common.
-pub(crate) trait Type {
-    /// The values and the bytes of one of the file's blocks.
-    const BLOCK: (usize, usize);
-}
+use block_size::BlockSize;
 
 macro_rules! formats {
     ($($format:ident = $name:literal, $product:ident of $module:ident;)*) => {
@@ -64,7 +57,7 @@ macro_rules! formats {
             #[inline]
             pub const fn block(self) -> (usize, usize) {
                 match self {
-                    $(Self::$format => <$module::$format as Type>::BLOCK),*
+                    $(Self::$format => <$module::$format as BlockSize>::BLOCK),*
                 }
             }
 

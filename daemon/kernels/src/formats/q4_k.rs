@@ -1,8 +1,7 @@
 //! Q4_K: two 16-bit floats, a 6-bit scale and minimum for each group, and 4-bit values. Each 32
 //! bytes hold one group in their low halves, and the next in their high halves.
 
-use super::Block;
-use super::unpack::{Bits, Factors, Group, quantized};
+use super::unpack::{Bits, Block, Factors, Group, quantized};
 use crate::simd::{Simd, Words, each};
 
 /// The first 16 bytes. Its scales and minima are a byte each, in two words.

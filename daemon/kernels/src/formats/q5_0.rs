@@ -1,7 +1,6 @@
 //! Q5_0: a 16-bit scale, the fifth bits of the values, and their low four. Values lie around 16.
 
-use super::Block;
-use super::unpack::{Bits, Factors, Group, quantized};
+use super::unpack::{Bits, Block, Factors, Group, quantized};
 use crate::simd::{Simd, Words, each};
 
 #[inline(always)]

@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
-use super::Type;
+use super::BlockSize;
 use crate::simd::{Floats, Simd, Words, each};
 
-pub(crate) trait Unpack: Type {
+pub(crate) trait Unpack: BlockSize {
     type Values: Values;
 
     /// Gives the block's groups of 32 weights, in order.
@@ -118,7 +118,7 @@ macro_rules! quantized {
     ) => {
         pub(crate) struct $format;
 
-        impl super::Type for $format {
+        impl super::BlockSize for $format {
             const BLOCK: (usize, usize) = ($count, $bytes);
         }
 

@@ -1,8 +1,8 @@
 //! The product for unquantised weights, with which attention also scores its keys.
 
-use super::{LEAD, Multiply, Products, Weights};
+use super::{LEAD, Multiply, Prefetcher, Products, Weights};
 use crate::formats::Float;
-use crate::input::Form;
+use crate::rows::Form;
 use crate::simd::{Floats, MOST_LANES, Simd, compiled, each};
 
 /// Rows whose lanes are added up together.
@@ -14,7 +14,8 @@ pub(crate) fn of<S: Simd, F: Float>() -> (Multiply, Form) {
     (multiply::<S, F>, Form::Floats)
 }
 
-/// Each token's products with the rows. `between` runs once for each vector of columns.
+/// Each token's products with the rows. For each vector of columns, a prefetcher fetches and
+/// then moves on by the stride that it comes with.
 ///
 /// # Safety
 /// The rows have these columns. So have the tokens, with zeros up to a whole vector.
@@ -23,21 +24,19 @@ pub(crate) unsafe fn dots<S: Simd, F: Float, const T: usize>(
     rows: [*const u8; ROWS],
     tokens: [*const f32; T],
     columns: usize,
-    mut between: impl FnMut(),
+    mut prefetch: Option<(Prefetcher, usize)>,
 ) -> [[f32; ROWS]; T] {
     let mut sums = [[Floats::<S>::all(0.0); ROWS]; T];
     let whole = columns / S::LANES * S::LANES;
     // SAFETY: the caller's promise. The last columns are read from a copy that has room.
     unsafe {
         for vector in 0..columns / S::LANES {
-            between();
-            accumulate::<S, F, T>(
-                rows,
-                vector * S::LANES,
-                tokens,
-                vector * S::LANES,
-                &mut sums,
-            );
+            if let Some((ahead, stride)) = &mut prefetch {
+                { *ahead }.fetch::<S>(ROWS * S::LANES * F::BLOCK.1);
+                ahead.0 = ahead.0.wrapping_add(*stride);
+            }
+            let column = vector * S::LANES;
+            accumulate::<S, F, T>(rows, column, tokens, column, &mut sums);
         }
         if whole < columns {
             let mut rests = [[0f32; MOST_LANES]; ROWS];
@@ -76,12 +75,12 @@ unsafe fn accumulate<S: Simd, F: Float, const T: usize>(
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn multiply<S: Simd, F: Float>(
-    streams: &[Weights],
+    strips: &[Weights],
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
     let passes = tokens.len().div_ceil(TOKENS);
-    for (&weights, products) in streams.iter().zip(products.chunks_mut(tokens.len())) {
+    for (&weights, products) in strips.iter().zip(products.chunks_mut(tokens.len())) {
         for (pass, (tokens, products)) in tokens
             .chunks(TOKENS)
             .zip(products.chunks_mut(TOKENS))
@@ -109,32 +108,21 @@ unsafe fn run<S: Simd, F: Float, const T: usize>(
 ) {
     let (row_bytes, length) = (weights.columns * F::BLOCK.1, weights.bytes.len());
     let tokens = each!(token in T => tokens[token].cast());
-    // One pass reads just ahead of itself. Several share out the asking for the next weights.
+    // One pass reads just ahead of itself. Several each prefetch some of the next weights.
     let lead = if passes == 1 {
         LEAD.next_multiple_of(ROWS * row_bytes)
     } else {
         length
     };
-    let share = (ROWS * S::LANES * F::BLOCK.1).div_ceil(passes);
+    let stride = (ROWS * S::LANES * F::BLOCK.1).div_ceil(passes);
     compiled!(
         S,
         for (index, rows) in weights.bytes.chunks(ROWS * row_bytes).enumerate() {
-            let mut ahead =
-                weights.ahead(lead + (pass * length + index * ROWS * row_bytes) / passes);
+            let ahead = weights.ahead(lead + (pass * length + index * ROWS * row_bytes) / passes);
             let rows = each!(row in ROWS => rows[row * row_bytes..][..row_bytes].as_ptr());
             // SAFETY: the caller's promise; the form fills its last group with zeros.
-            let dots = unsafe {
-                dots::<S, F, T>(
-                    rows,
-                    tokens,
-                    weights.columns,
-                    #[inline(always)]
-                    || {
-                        { ahead }.fetch::<S>(ROWS * S::LANES * F::BLOCK.1);
-                        ahead.0 = ahead.0.wrapping_add(share);
-                    },
-                )
-            };
+            let dots =
+                unsafe { dots::<S, F, T>(rows, tokens, weights.columns, Some((ahead, stride))) };
             each!(token in T => products[token].0.as_chunks_mut().0[index] = dots[token]);
         }
     )

@@ -7,9 +7,9 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{Ahead, LEAD, Multiply, Products, Weights};
+use super::{LEAD, Multiply, Prefetcher, Products, Weights};
 use crate::formats::{Block, Group, Unpack, Values};
-use crate::input::{Form, GROUP, Quantized};
+use crate::rows::{Form, GROUP, Quantized};
 use crate::simd::{CACHE_LINE, Floats, Simd, Words, compiled, each};
 
 /// A tile is this many vectors of rows,
@@ -56,11 +56,11 @@ unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
     let zero = Words::<S>::all(0);
     each!(half in 2 => {
         let (mut whole, mut partial) = ([[zero; R]; T], [[zero; R]; T]);
-        each!(plane in 2 => each!(step in 8 => {
-            if half >= V::SCALES || plane >= planes || step >= span {
+        each!(plane in 2 => each!(word in 8 => {
+            if half >= V::SCALES || plane >= planes || word >= span {
                 return;
             }
-            let (vector, shift) = (half * span + step, 4 * (planes - 1 - plane) as u32);
+            let (vector, shift) = (half * span + word, 4 * (planes - 1 - plane) as u32);
             each!(token in T => {
                 let (whole, partial) = (&mut whole[token], &mut partial[token]);
                 // SAFETY: the caller's promise; the planes follow the head.
@@ -70,7 +70,7 @@ unsafe fn dots<S: Simd, V: Values, const R: usize, const T: usize>(
                 });
                 each!(rows in R => {
                     partial[rows] = Words(S::settle(sums[rows]));
-                    if step % run == run - 1 {
+                    if word % run == run - 1 {
                         whole[rows] = whole[rows] + Words(S::whole_sums(partial[rows].0, shift));
                         partial[rows] = zero;
                     }
@@ -121,16 +121,16 @@ unsafe fn accumulate<S: Simd, V: Values, const R: usize, const T: usize>(
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn multiply<S: Simd, F: Unpack>(
-    streams: &[Weights],
+    strips: &[Weights],
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         match *tokens {
-            [a] => directly::<S, F, 1>(streams, [a], products),
-            [a, b] => directly::<S, F, 2>(streams, [a, b], products),
-            _ => (streams.iter().zip(products.chunks_mut(tokens.len())))
+            [a] => directly::<S, F, 1>(strips, [a], products),
+            [a, b] => directly::<S, F, 2>(strips, [a, b], products),
+            _ => (strips.iter().zip(products.chunks_mut(tokens.len())))
                 .for_each(|(&weights, products)| by_tiles::<S, F>(weights, tokens, products)),
         }
     }
@@ -164,28 +164,28 @@ fn unpack<S: Simd, F: Unpack>(
 /// # Safety
 /// The rule of [`Multiply`].
 unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
-    streams: &[Weights],
+    strips: &[Weights],
     tokens: [*const u8; T],
     products: &mut [Products],
 ) {
-    let blocks = streams[0].columns / F::BLOCK.0;
+    let blocks = strips[0].columns / F::BLOCK.0;
     let (row_bytes, vector_bytes) = (blocks * F::BLOCK.1, S::LANES * blocks * F::BLOCK.1);
     let lead = LEAD.next_multiple_of(vector_bytes);
-    // The streams take turns by the vector. Each turn asks for half a later vector of both, or for
-    // both halves of a lone stream's.
+    // The strips take turns by the vector. Each turn prefetches half a later vector of both, or for
+    // both halves of a lone strip's.
     compiled!(
         S,
         for turn in 0..2 * GROUP / S::LANES {
-            let (vector, stream) = (turn / 2, turn % 2);
+            let (vector, strip) = (turn / 2, turn % 2);
             let start = vector * vector_bytes;
-            let Some(weights) = streams
-                .get(stream)
+            let Some(weights) = strips
+                .get(strip)
                 .filter(|weights| start < weights.bytes.len())
             else {
                 continue;
             };
-            let mut ahead = each!(cursor in 2 => match streams {
-                [_, _] => streams[cursor].ahead(start + lead + stream * vector_bytes / 2),
+            let mut ahead = each!(cursor in 2 => match strips {
+                [_, _] => strips[cursor].ahead(start + lead + strip * vector_bytes / 2),
                 _ => weights.ahead(start + lead + cursor * vector_bytes / 2),
             });
             let (mut sums, mut offset) = ([[Floats::<S>::all(0.0)]; T], 0);
@@ -205,7 +205,7 @@ unsafe fn directly<S: Simd, F: Unpack, const T: usize>(
                     offset += form::<S, F::Values>().group_bytes();
                 },
             );
-            let products = &mut products[stream * T..];
+            let products = &mut products[strip * T..];
             each!(token in T => sums[token][0].store(&mut products[token].0[vector * S::LANES..]));
         }
     )
@@ -251,28 +251,28 @@ unsafe fn by_tiles<S: Simd, F: Unpack>(
                     )
                 );
             }
-            let place = Place {
+            let cursor = TileCursor {
                 first_group: first * groups_per_block,
                 first_row: index * VECTORS * S::LANES,
                 ahead,
                 ahead_bytes: VECTORS * S::LANES * count * F::BLOCK.1,
             };
-            ahead.0 = ahead.0.wrapping_add(place.ahead_bytes);
+            ahead.0 = ahead.0.wrapping_add(cursor.ahead_bytes);
             // SAFETY: the caller's promise, and these groups were just written.
             unsafe {
                 let tile = std::slice::from_raw_parts(tile, count * groups_per_block);
-                sweep::<S, F::Values>(tile, place, tokens, products);
+                sweep::<S, F::Values>(tile, cursor, tokens, products);
             }
         }
     }
 }
 
-/// Where a tile lies in the product, and the weights to ask for while it is used.
+/// Where a tile lies in the product, and the weights to prefetch while it is used.
 #[derive(Clone, Copy)]
-struct Place {
+struct TileCursor {
     first_group: usize,
     first_row: usize,
-    ahead: Ahead,
+    ahead: Prefetcher,
     ahead_bytes: usize,
 }
 
@@ -283,12 +283,12 @@ struct Place {
 #[inline(never)]
 unsafe fn sweep<S: Simd, V: Values>(
     tile: &Tile<S>,
-    mut place: Place,
+    mut cursor: TileCursor,
     mut tokens: &[*const u8],
     mut products: &mut [Products],
 ) {
     let most = tokens_at_once::<S, V>();
-    place.ahead_bytes = place
+    cursor.ahead_bytes = cursor
         .ahead_bytes
         .div_ceil(tokens.len().div_ceil(most) * tile.len());
     while !tokens.is_empty() {
@@ -305,7 +305,7 @@ unsafe fn sweep<S: Simd, V: Values>(
             _ => run::<S, V, 4>,
         };
         // SAFETY: the caller's promise.
-        unsafe { run(tile, &mut place, tokens, products) };
+        unsafe { run(tile, &mut cursor, tokens, products) };
         (tokens, products) = (&tokens[count..], &mut products[count..]);
     }
 }
@@ -323,17 +323,17 @@ const fn tokens_at_once<S: Simd, V: Values>() -> usize {
 /// As for [`sweep`].
 unsafe fn run<S: Simd, V: Values, const T: usize>(
     tile: &Tile<S>,
-    place: &mut Place,
+    cursor: &mut TileCursor,
     tokens: &[*const u8],
     products: &mut [Products],
 ) {
     compiled!(S, {
-        let Place {
+        let TileCursor {
             first_group,
             first_row,
             mut ahead,
             ahead_bytes,
-        } = *place;
+        } = *cursor;
         let (tokens, products) = (each!(token in T => tokens[token]), &mut products[..T]);
         let mut sums = each!(token in T => each!(rows in VECTORS => match first_group {
             0 => Floats::<S>::all(0.0),
@@ -353,6 +353,6 @@ unsafe fn run<S: Simd, V: Values, const T: usize>(
         each!(token in T => each!(rows in VECTORS => {
             sums[token][rows].store(&mut products[token].0[first_row + rows * S::LANES..]);
         }));
-        place.ahead = ahead;
+        cursor.ahead = ahead;
     })
 }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::arch::{asm, is_x86_feature_detected as has};
 use std::mem::transmute;
 
-use super::{Simd, align_stack, each, intrinsics};
+use super::ops::{Simd, align_stack, each, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(super) struct Avx2;

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{self, Avx2};
-use super::{Simd, align_stack, each, intrinsics};
+use super::ops::{Simd, align_stack, each, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(super) struct Avx512;

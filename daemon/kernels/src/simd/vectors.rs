@@ -3,7 +3,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
-use super::{MOST_LANES, Simd, each};
+use super::ops::{MOST_LANES, Simd, each};
 
 /// A 32-bit word in each lane.
 #[derive(Clone, Copy)]

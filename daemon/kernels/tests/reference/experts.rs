@@ -20,27 +20,27 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 const SWIGLU: Defined = (
-    |steps| {
-        let gate = steps.silu(GATE);
-        steps.multiply(gate, UP)
+    |ops| {
+        let gate = ops.silu(GATE);
+        ops.multiply(gate, UP)
     },
     |gate, up| gate * sigmoid(gate) * up,
 );
 const CLAMPED: Defined = (
-    |steps| {
+    |ops| {
         let [gate, up] = [
-            steps.clamp(GATE, f32::NEG_INFINITY, 2.0),
-            steps.clamp(UP, -2.0, 2.0),
+            ops.clamp(GATE, f32::NEG_INFINITY, 2.0),
+            ops.clamp(UP, -2.0, 2.0),
         ];
-        let [gate, up] = [steps.swish(gate, 1.702), steps.affine(up, 1.0, 1.0)];
-        steps.multiply(gate, up)
+        let [gate, up] = [ops.swish(gate, 1.702), ops.affine(up, 1.0, 1.0)];
+        ops.multiply(gate, up)
     },
     |gate, up| gate.min(2.0) * sigmoid(1.702 * gate.min(2.0)) * (up.clamp(-2.0, 2.0) + 1.0),
 );
 const GELU_AND_TANH: Defined = (
-    |steps| {
-        let [gate, up] = [steps.gelu(GATE), steps.tanh(UP)];
-        steps.multiply(gate, up)
+    |ops| {
+        let [gate, up] = [ops.gelu(GATE), ops.tanh(UP)];
+        ops.multiply(gate, up)
     },
     |gate, up| {
         let inner = std::f64::consts::FRAC_2_PI.sqrt() * (gate + 0.044_715 * gate.powi(3));
@@ -48,9 +48,9 @@ const GELU_AND_TANH: Defined = (
     },
 );
 const SQUARED_RELU: Defined = (
-    |steps| {
-        let up = steps.relu(UP);
-        steps.multiply(up, up)
+    |ops| {
+        let up = ops.relu(UP);
+        ops.multiply(up, up)
     },
     |_, up| up.max(0.0).powi(2),
 );

@@ -1,6 +1,7 @@
 //! Each kernel against a float64 reference, on every instruction set that this CPU has.
 
 mod attention;
+mod block_sizes;
 mod blocks;
 mod delta_net;
 mod experts;

@@ -136,7 +136,7 @@ fn a_plain_matrix_agrees_with_float64() {
             matrix.check(&floats(tokens * columns, -2.0..2.0, random), 1);
         }
         let columns = format.block().0.max(5);
-        // Enough rows for two streams, of which the second is the shorter and ends within a vector.
+        // Enough rows for two strips, of which the second is the shorter and ends within a vector.
         let matrix = Matrix::random(format, [columns, 595, 1], random);
         for tokens in [1, 2, 7] {
             matrix.check(&floats(tokens * columns, -2.0..2.0, random), 1);

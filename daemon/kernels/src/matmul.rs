@@ -3,20 +3,20 @@
 use std::mem::MaybeUninit;
 
 use crate::Projection;
-use crate::input::{GROUP, Rows};
-use crate::pairs::{Piece, Start};
+use crate::assignments::{ExpertRow, Panel};
 use crate::product::{Multiply, Products, TILE_ROWS, TILE_TOKENS, Weights};
+use crate::rows::{GROUP, Rows};
 use crate::simd::{Simd, each};
 use crate::team::Shared;
 
-pub(crate) struct Stage<'a> {
+pub(crate) struct Matmul<'a> {
     matrix: &'a Projection<'a>,
     row_bytes: usize,
     multiply: Multiply,
     input: Rows,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Matmul<'a> {
     pub(crate) fn new<S: Simd>(matrix: &'a Projection, input: Rows) -> Self {
         let (multiply, _) = matrix.format.product::<S>();
         Self {
@@ -29,25 +29,25 @@ impl<'a> Stage<'a> {
 
     /// The weights from this row on.
     #[inline(always)]
-    fn weights(&self, Start { expert, row }: Start) -> &[u8] {
+    fn weights(&self, ExpertRow { expert, row }: ExpertRow) -> &[u8] {
         let matrix = self.matrix;
         &matrix.weights[(expert * matrix.rows + matrix.first_row + row) * self.row_bytes..]
     }
 
     #[inline(always)]
-    pub(crate) fn addresses(&self, [first, second]: [Start; 2]) -> [*const u8; 2] {
+    pub(crate) fn addresses(&self, [first, second]: [ExpertRow; 2]) -> [*const u8; 2] {
         [self.weights(first).as_ptr(), self.weights(second).as_ptr()]
     }
 
-    /// The products of a piece's rows with these rows of the input. `then` is the weights to ask
-    /// for if the thread has no further piece.
+    /// The products of a panel's rows with these rows of the input. `then` is the weights to
+    /// prefetch if the thread has no further panel.
     ///
     /// # Safety
     /// The input's rows exist, and are not written meanwhile.
     #[inline(always)]
     pub(crate) unsafe fn project(
         &self,
-        piece: &Piece,
+        panel: &Panel,
         inputs: impl Iterator<Item = usize>,
         then: Option<[*const u8; 2]>,
         products: &mut [Products],
@@ -58,17 +58,17 @@ impl<'a> Stage<'a> {
             .map(|(token, row)| token.write(self.input.at(row)))
             .count();
 
-        let (expert, columns) = (piece.expert, self.matrix.columns);
-        let next = piece.next.map(|next| self.addresses(next)).or(then);
-        let mut weights = each!(stream in 2 => {
-            let rows = &piece.groups[stream % piece.groups.len()];
-            let from = self.weights(Start { expert, row: rows.start });
+        let (expert, columns) = (panel.expert, self.matrix.columns);
+        let next = panel.next.map(|next| self.addresses(next)).or(then);
+        let mut weights = each!(strip in 2 => {
+            let rows = &panel.groups[strip % panel.groups.len()];
+            let from = self.weights(ExpertRow { expert, row: rows.start });
             let bytes = &from[..rows.len() * self.row_bytes];
-            Weights { bytes, columns, next: next.map_or(bytes.as_ptr(), |next| next[stream]) }
+            Weights { bytes, columns, next: next.map_or(bytes.as_ptr(), |next| next[strip]) }
         });
-        let (padded, last) = (&mut Vec::new(), piece.groups.len() - 1);
+        let (padded, last) = (&mut Vec::new(), panel.groups.len() - 1);
         // Hardly any matrix ends within a tile, so a copy will do for those.
-        if !piece.groups[last].len().is_multiple_of(TILE_ROWS) {
+        if !panel.groups[last].len().is_multiple_of(TILE_ROWS) {
             padded.extend(weights[last].bytes);
             padded.resize(padded.len().next_multiple_of(TILE_ROWS * self.row_bytes), 0);
             weights[last].bytes = padded;
@@ -84,7 +84,7 @@ impl<'a> Stage<'a> {
         };
 
         if self.matrix.scales.is_some() || self.matrix.biases.is_some() {
-            for (rows, products) in piece.by_group(products) {
+            for (rows, products) in panel.by_group(products) {
                 for products in products {
                     self.matrix
                         .finish(expert, rows.start, &mut products.0[..rows.len()]);
@@ -93,20 +93,20 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// Copies each pair's products to its row of `output`.
+    /// Copies each assignment's products to its row of `output`.
     ///
     /// # Safety
-    /// `output` has the pairs' rows, and these columns of them are this thread's alone.
+    /// `output` has the assignments' rows, and these columns of them are this thread's alone.
     #[inline(always)]
-    pub(crate) unsafe fn deliver(
+    pub(crate) unsafe fn write_output(
         &self,
-        piece: &Piece,
+        panel: &Panel,
         products: &mut [Products],
         output: Shared<f32>,
     ) {
-        for (rows, products) in piece.by_group(products) {
-            for (pair, products) in piece.pairs.iter().zip(products) {
-                let to = output.at(pair.output * self.matrix.rows + rows.start);
+        for (rows, products) in panel.by_group(products) {
+            for (assignment, products) in panel.assignments.iter().zip(products) {
+                let to = output.at(assignment.output * self.matrix.rows + rows.start);
                 // SAFETY: the caller's promise.
                 unsafe {
                     match rows.len() {
