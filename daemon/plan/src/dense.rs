@@ -1,14 +1,14 @@
 //! Places the dense layers: attention, shared layers and state.
 
-use crate::cut::{self, Run, share};
-use crate::layout::{Layout, Load, Task};
+use crate::HOST;
+use crate::cut::{self, Run, fullness};
+use crate::partial::{Contents, PartialPlan, Problem};
 use crate::spread::spread;
-use crate::{HOST, Strategy};
 
 /// One way to place the dense layers.
 #[derive(Clone, Copy)]
 pub struct Dense<'a> {
-    pub task: &'a Task<'a>,
+    pub problem: &'a Problem<'a>,
     pub devices: &'a [usize],
     /// The host keeps room for the executor.
     pub executor: bool,
@@ -19,16 +19,16 @@ pub struct Dense<'a> {
 }
 
 /// The place that is fullest under the best division.
-pub struct Lack {
+pub struct Deficit {
     pub place: String,
     pub needs: u64,
     pub has: u64,
 }
 
 impl<'a> Dense<'a> {
-    pub fn new(task: &'a Task<'a>, devices: &'a [usize], executor: bool) -> Self {
+    pub fn new(problem: &'a Problem<'a>, devices: &'a [usize], executor: bool) -> Self {
         Self {
-            task,
+            problem,
             devices,
             executor,
             with_experts: false,
@@ -37,97 +37,91 @@ impl<'a> Dense<'a> {
     }
 
     /// Whole layers, all on the devices.
-    pub fn on_devices(&self) -> Option<Layout<'a>> {
+    pub fn on_devices(&self) -> Option<PartialPlan<'a>> {
         self.after_host(0)
     }
 
     /// Whole layers on the devices; else their tensors; else the fewest layers on the host.
-    pub fn anyhow(&self) -> Option<Layout<'a>> {
+    pub fn with_fallbacks(&self) -> Option<PartialPlan<'a>> {
         let spilled = || {
-            let counts = 1..=self.task.sizes.all().end;
+            let counts = 1..=self.problem.sizes.all().end;
             counts.into_iter().find_map(|count| self.after_host(count))
         };
         self.on_devices()
-            .or_else(|| spread(self.host_with(0)?, self.devices, self.strategy()))
-            .or_else(|| self.task.pools.spill.then(spilled)?)
+            .or_else(|| spread(self.host_with(0)?, self.devices))
+            .or_else(|| self.problem.pools.spill.then(spilled)?)
     }
 
-    /// Why [`Self::anyhow`] finds no way.
-    pub fn lack(&self) -> Lack {
-        let task = self.task;
-        let all = task.sizes.all();
-        let start = |count| Layout::new(task, count, self.executor);
-        let host_layers = match task.pools.spill {
+    /// Why [`Self::with_fallbacks`] finds no way.
+    pub fn deficit(&self) -> Deficit {
+        let problem = self.problem;
+        let all = problem.sizes.all();
+        let start = |count| PartialPlan::new(problem, count, self.executor);
+        let host_layers = match problem.pools.spill {
             true => all.clone().find(|&n| self.cut(&start(n)).is_some()),
             false => Some(0),
         };
-        let layout = start(host_layers.unwrap_or(all.end));
-        let rooms = layout.rooms(self.devices);
-        let share = |lane: usize, run: &Run| share(self.bytes(run), rooms[lane]);
-        let runs = cut::balance(all, 0..rooms.len(), &share);
-        match cut::fullest(runs.into_iter().enumerate(), &share) {
-            Some((lane, run)) if layout.pool_room().is_some() => {
-                let name = &task.devices()[self.devices[lane]].name;
-                let margin = task.margins.of(name);
-                Lack {
+        let plan = start(host_layers.unwrap_or(all.end));
+        let rooms = plan.rooms(self.devices);
+        let fullness = |bin: usize, run: &Run| fullness(self.bytes(run), rooms[bin]);
+        let runs = cut::balance(all, 0..rooms.len(), &fullness);
+        match cut::fullest(runs.into_iter().enumerate(), &fullness) {
+            Some((bin, run)) if plan.ram_room().is_some() => {
+                let name = &problem.devices()[self.devices[bin]].name;
+                let margin = problem.margins.of(name);
+                Deficit {
                     place: name.clone(),
                     needs: self.bytes(&run) + margin,
-                    has: (rooms[lane] + margin).min(task.devices()[self.devices[lane]].budget),
+                    has: (rooms[bin] + margin).min(problem.devices()[self.devices[bin]].budget),
                 }
             }
-            _ => Lack {
+            _ => Deficit {
                 place: HOST.to_owned(),
-                needs: layout.pool_taken(),
-                has: task.request.machine.host.budget,
+                needs: plan.ram_taken(),
+                has: problem.input.machine.host.budget,
             },
         }
     }
 
-    fn host_with(&self, layers: usize) -> Option<Layout<'a>> {
-        let layout = Layout::new(self.task, layers, self.executor);
-        layout.pool_room().map(|_| layout)
+    fn host_with(&self, layers: usize) -> Option<PartialPlan<'a>> {
+        let plan = PartialPlan::new(self.problem, layers, self.executor);
+        plan.ram_room().map(|_| plan)
     }
 
-    fn after_host(&self, host_layers: usize) -> Option<Layout<'a>> {
-        let sizes = &self.task.sizes;
-        let mut layout = self.host_with(host_layers)?;
-        for (&device, run) in self.devices.iter().zip(self.cut(&layout)?) {
-            layout.loads[device] = Load::running(run.clone(), sizes);
+    fn after_host(&self, host_layers: usize) -> Option<PartialPlan<'a>> {
+        let sizes = &self.problem.sizes;
+        let mut plan = self.host_with(host_layers)?;
+        for (&device, run) in self.devices.iter().zip(self.cut(&plan)?) {
+            plan.devices[device] = Contents::running(run.clone(), sizes);
             if self.with_experts {
-                layout.loads[device].hold_experts(run, sizes);
+                plan.devices[device].hold_experts(run, sizes);
             }
         }
-        Some(layout)
+        Some(plan)
     }
 
-    fn cut(&self, layout: &Layout) -> Option<Vec<Run>> {
-        let rooms = layout.rooms(self.devices);
-        let share = |lane: usize, run: &Run| {
-            let share = share(self.bytes(run), rooms[lane]);
-            let free_to_fill =
-                !self.spared.is_empty() && !self.spared.contains(&self.devices[lane]);
-            if free_to_fill && share <= 1.0 {
+    fn cut(&self, plan: &PartialPlan) -> Option<Vec<Run>> {
+        let rooms = plan.rooms(self.devices);
+        let fullness = |bin: usize, run: &Run| {
+            let fullness = fullness(self.bytes(run), rooms[bin]);
+            let free_to_fill = !self.spared.is_empty() && !self.spared.contains(&self.devices[bin]);
+            if free_to_fill && fullness <= 1.0 {
                 0.0
             } else {
-                share
+                fullness
             }
         };
-        let layers = layout.host.layers.end..self.task.sizes.all().end;
-        cut::cut(layers, rooms.len(), self.strategy(), &share)
+        let layers = plan.host.layers.end..self.problem.sizes.all().end;
+        let strategy = self.problem.dense_strategy(self.devices);
+        cut::cut(layers, rooms.len(), strategy, &fullness)
     }
 
     fn bytes(&self, run: &Run) -> u64 {
-        let sizes = &self.task.sizes;
+        let sizes = &self.problem.sizes;
         if self.with_experts {
             sizes.with_experts(run, run)
         } else {
             sizes.dense(run)
         }
-    }
-
-    fn strategy(&self) -> Strategy {
-        let task = self.task;
-        let wanted = task.request.policy.dense_strategy;
-        (task.pools.dense).strategy(wanted, self.devices, task.devices())
     }
 }

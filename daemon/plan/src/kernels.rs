@@ -1,16 +1,16 @@
 //! Decides whose kernels multiply by each matrix on the host, and which matrices ggml repacks.
 //!
-//! The plan's account of this and the worker's orders are both read from one [`Assignment`].
+//! The plan's account of this and the worker's placement are both read from one [`KernelChoice`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use berth_api::{Fallback, KernelUse, Repack, WeightPart};
 
-use crate::layout::Layout;
+use crate::partial::PartialPlan;
 use crate::{DevicePlacement, Matrix, OwnKernels, Repacking};
 
 /// What runs on the same kernels for the same reason: a dense matrix, or a layer's experts.
-struct Unit<'a> {
+struct MatrixGroup<'a> {
     layer: usize,
     part: WeightPart,
     matrices: Vec<&'a Matrix>,
@@ -19,44 +19,44 @@ struct Unit<'a> {
     repack: Option<Repack>,
 }
 
-pub struct Assignment<'a> {
-    units: Vec<Unit<'a>>,
+pub struct KernelChoice<'a> {
+    groups: Vec<MatrixGroup<'a>>,
     kernels: &'a OwnKernels,
     output: usize,
     /// What repacking adds to the host's weights: a copy of the input table, as the output.
     pub added_bytes: u64,
 }
 
-impl<'a> Assignment<'a> {
-    pub fn new(layout: &Layout<'a>, devices: &[DevicePlacement]) -> Self {
-        let survey = layout.task.sizes.survey;
+impl<'a> KernelChoice<'a> {
+    pub fn new(plan: &PartialPlan<'a>, devices: &[DevicePlacement]) -> Self {
+        let survey = plan.problem.sizes.survey;
         let beside_gpu = devices.iter().any(DevicePlacement::takes_host_products);
-        let mut assignment = Self {
-            units: (0..survey.layers.len())
-                .flat_map(|layer| units(layout, layer, beside_gpu))
+        let mut choice = Self {
+            groups: (0..survey.layers.len())
+                .flat_map(|layer| groups(plan, layer, beside_gpu))
                 .collect(),
             kernels: &survey.kernels,
-            output: layout.task.sizes.output(),
+            output: plan.problem.sizes.output(),
             added_bytes: 0,
         };
-        let repacked = assignment.repacked();
+        let repacked = choice.repacked();
         let added = repacked.filter(|it| it.tied).map(|it| it.bytes).sum();
         // A repacked copy cannot be paged out, so the host has to hold all that it runs.
-        if layout.pool_room().is_some_and(|room| room >= added) {
-            assignment.added_bytes = added;
+        if plan.ram_room().is_some_and(|room| room >= added) {
+            choice.added_bytes = added;
         } else {
-            for unit in assignment.units.iter_mut().filter(|it| it.is_repacked()) {
-                unit.repack = Some(Repack::NoRoom);
+            for group in choice.groups.iter_mut().filter(|it| it.is_repacked()) {
+                group.repack = Some(Repack::NoRoom);
             }
         }
-        assignment
+        choice
     }
 
     fn repackable(&self, repacked: bool) -> impl Iterator<Item = &'a Matrix> {
-        let units = self.units.iter();
-        units
-            .filter(move |unit| unit.is_repacked() == repacked)
-            .flat_map(|unit| unit.matrices.iter().copied())
+        let groups = self.groups.iter();
+        groups
+            .filter(move |group| group.is_repacked() == repacked)
+            .flat_map(|group| group.matrices.iter().copied())
             .filter(|matrix| matrix.repackable)
     }
 
@@ -70,10 +70,10 @@ impl<'a> Assignment<'a> {
 
     /// The layers whose experts the engine runs on the host, without the executor.
     pub fn repacked_expert_layers(&self) -> impl Iterator<Item = usize> {
-        let units = self.units.iter();
-        units
-            .filter(|unit| unit.part == WeightPart::Experts && unit.is_repacked())
-            .map(|unit| unit.layer)
+        let groups = self.groups.iter();
+        groups
+            .filter(|group| group.part == WeightPart::Experts && group.is_repacked())
+            .map(|group| group.layer)
     }
 
     pub fn repacking(&self) -> Option<Repacking> {
@@ -87,15 +87,15 @@ impl<'a> Assignment<'a> {
 
     /// One entry for all that shares its part, its kernels and its reasons.
     pub fn summary(&self) -> Vec<KernelUse> {
-        let mut groups: BTreeMap<_, Vec<&Unit>> = BTreeMap::new();
-        for unit in &self.units {
-            let key = (unit.fallback, unit.part, unit.repack);
-            groups.entry(key).or_default().push(unit);
+        let mut alike: BTreeMap<_, Vec<&MatrixGroup>> = BTreeMap::new();
+        for group in &self.groups {
+            let key = (group.fallback, group.part, group.repack);
+            alike.entry(key).or_default().push(group);
         }
-        let summary = groups.into_iter().map(|((fallback, part, repack), units)| {
-            let mut layers: BTreeSet<usize> = units.iter().map(|unit| unit.layer).collect();
+        let summary = alike.into_iter().map(|((fallback, part, repack), groups)| {
+            let mut layers: BTreeSet<usize> = groups.iter().map(|group| group.layer).collect();
             let types = |wanted: &dyn Fn(&Matrix) -> bool| {
-                let matrices = units.iter().flat_map(|unit| &unit.matrices);
+                let matrices = groups.iter().flat_map(|group| &group.matrices);
                 let kinds = matrices.filter(|it| wanted(it)).map(|it| &it.kind);
                 BTreeSet::from_iter(kinds).into_iter().cloned().collect()
             };
@@ -117,26 +117,26 @@ impl<'a> Assignment<'a> {
     }
 }
 
-impl Unit<'_> {
+impl MatrixGroup<'_> {
     fn is_repacked(&self) -> bool {
         self.repack == Some(Repack::Yes)
     }
 }
 
 /// What the host runs of a layer, as if it had room to repack.
-fn units<'a>(
-    layout: &Layout<'a>,
+fn groups<'a>(
+    plan: &PartialPlan<'a>,
     layer: usize,
     beside_gpu: bool,
-) -> impl Iterator<Item = Unit<'a>> {
-    let survey = layout.task.sizes.survey;
+) -> impl Iterator<Item = MatrixGroup<'a>> {
+    let survey = plan.problem.sizes.survey;
     let matrices = survey.layers[layer].matrices.iter();
     let (routed, dense): (Vec<_>, Vec<_>) = matrices.partition(|matrix| matrix.routed);
     let on_host = dense
         .into_iter()
-        .filter(move |_| layout.host.layers.contains(&layer))
+        .filter(move |_| plan.host.layers.contains(&layer))
         .map(|matrix| (WeightPart::Dense, vec![matrix]));
-    let experts = (layout.host_runs_experts(layer) && !routed.is_empty())
+    let experts = (plan.host_runs_experts(layer) && !routed.is_empty())
         .then_some((WeightPart::Experts, routed));
 
     on_host.chain(experts).map(move |(part, matrices)| {
@@ -152,12 +152,12 @@ fn units<'a>(
         let may_repack = matches!(fallback, Some(Fallback::Processor | Fallback::Type));
         let repack = if !matrices.iter().any(|matrix| matrix.repackable) {
             Repack::NoLayout
-        } else if part == WeightPart::Experts && layout.shares_experts(layer) {
+        } else if part == WeightPart::Experts && plan.shares_experts(layer) {
             Repack::Shared
         } else {
             Repack::Yes
         };
-        Unit {
+        MatrixGroup {
             layer,
             part,
             matrices,

@@ -2,30 +2,29 @@
 
 use berth_api::size_text;
 
-use crate::layout::{Layout, Load};
+use crate::partial::{Contents, PartialPlan};
 use crate::{ContextLength, DeviceKind, Strategy, kernel_notes};
 
-pub fn explain(layout: &Layout) -> Vec<String> {
+pub fn explain(plan: &PartialPlan) -> Vec<String> {
     let dense = [
-        context(layout),
-        choice(layout),
-        cut(layout),
-        spread(layout),
-        spill(layout),
-        whole(layout),
-        cache(layout),
+        context(plan),
+        choice(plan),
+        cut(plan),
+        spread(plan),
+        spill(plan),
+        whole(plan),
+        cache(plan),
     ];
     let host = [
-        cold(layout),
-        host_experts(layout),
-        tables_on_disk(layout),
-        unified(layout),
-        pin(layout),
+        cold(plan),
+        host_experts(plan),
+        tables_on_disk(plan),
+        unified(plan),
+        pin(plan),
     ];
     (dense.into_iter().flatten())
-        .chain(layout.passed_over.iter().cloned())
+        .chain(plan.passed_over.iter().cloned())
         .chain(host.into_iter().flatten())
-        .chain(kernel_notes::explain(&layout.kernels))
         .collect()
 }
 
@@ -39,15 +38,15 @@ fn listed<'a>(names: impl Iterator<Item = &'a String>) -> Option<String> {
     })
 }
 
-fn devices_with(layout: &Layout, has: impl Fn(&Load) -> bool) -> Option<String> {
-    let devices = layout.used().filter(|(_, load)| has(load));
+fn devices_with(plan: &PartialPlan, has: impl Fn(&Contents) -> bool) -> Option<String> {
+    let devices = plan.used().filter(|(_, held)| has(held));
     listed(devices.map(|(device, _)| &device.name))
 }
 
-fn context(layout: &Layout) -> Option<String> {
-    let sizes = &layout.task.sizes;
+fn context(plan: &PartialPlan) -> Option<String> {
+    let sizes = &plan.problem.sizes;
     let (context, trained) = (sizes.shape.context, sizes.survey.trained_context);
-    match layout.task.request.settings.context {
+    match plan.problem.input.settings.context {
         ContextLength::Max if context == trained => Some(format!(
             "The model's whole context of {trained} tokens fits."
         )),
@@ -66,50 +65,45 @@ fn context(layout: &Layout) -> Option<String> {
     }
 }
 
-fn choice(layout: &Layout) -> Option<String> {
-    let (task, pool) = (layout.task, &layout.task.pools.dense);
+fn choice(plan: &PartialPlan) -> Option<String> {
+    let (problem, pool) = (plan.problem, &plan.problem.pools.dense);
     if pool.named {
         return None;
     }
     if pool.all().is_empty() {
         return Some("There is no local GPU, so the model runs on the host.".to_owned());
     }
-    let dense = devices_with(layout, |load| !load.layers.is_empty())?;
-    let idle = pool.all().iter().filter(|&&d| layout.loads[d].total() == 0);
-    let mut idle = idle.map(|&d| &task.devices()[d]);
+    let dense = devices_with(plan, |held| !held.layers.is_empty())?;
+    let idle = pool.all().iter().filter(|&&d| plan.devices[d].total() == 0);
+    let mut idle = idle.map(|&d| &problem.devices()[d]);
     let mut note = format!("berth chose {dense} for the dense layers, using the fewest GPUs");
     if idle.any(|device| device.kind == DeviceKind::Integrated) {
         note += "; a card comes before an integrated GPU, whatever their sizes";
     }
-    layout.host.layers.is_empty().then(|| note + ".")
+    plan.host.layers.is_empty().then(|| note + ".")
 }
 
-fn cut(layout: &Layout) -> Option<String> {
-    let runs_layers = |load: &Load| !load.layers.is_empty();
-    if layout.loads.iter().filter(|load| runs_layers(load)).count() < 2 {
+fn cut(plan: &PartialPlan) -> Option<String> {
+    let runs_layers = |held: &Contents| !held.layers.is_empty();
+    let mut used = plan.problem.pools.dense.all().to_vec();
+    used.retain(|&device| runs_layers(&plan.devices[device]));
+    if used.len() < 2 {
         return None;
     }
-    let task = layout.task;
-    let (pool, wanted) = (&task.pools.dense, task.request.policy.dense_strategy);
-    let used = pool
-        .all()
-        .iter()
-        .filter(|&&d| runs_layers(&layout.loads[d]));
-    let used: Vec<usize> = used.copied().collect();
-    let how = match pool.strategy(wanted, &used, task.devices()) {
+    let how = match plan.problem.dense_strategy(&used) {
         Strategy::Balanced => "to keep the fullest as empty as can be",
         Strategy::Fill => "filling each in turn",
     };
-    let devices = devices_with(layout, runs_layers)?;
+    let devices = devices_with(plan, runs_layers)?;
     Some(format!(
         "The layers are cut over {devices} by their bytes (weights, state and compute buffer), \
          {how}."
     ))
 }
 
-fn spread(layout: &Layout) -> Option<String> {
-    let output = layout.task.sizes.output();
-    let moved = layout.loads.iter().flat_map(|load| &load.tensors);
+fn spread(plan: &PartialPlan) -> Option<String> {
+    let output = plan.problem.sizes.output();
+    let moved = plan.devices.iter().flat_map(|held| &held.tensors);
     let mut layers: Vec<u32> = moved.map(|&(layer, _)| layer as u32).collect();
     layers.sort_unstable();
     layers.dedup();
@@ -117,13 +111,13 @@ fn spread(layout: &Layout) -> Option<String> {
     Some(format!(
         "The layers do not fit whole, so the tensors of {} are spread, onto {}.",
         kernel_notes::layers_text(&layers, with_output),
-        devices_with(layout, |load| !load.tensors.is_empty())?,
+        devices_with(plan, |held| !held.tensors.is_empty())?,
     ))
 }
 
-fn spill(layout: &Layout) -> Option<String> {
-    let (sizes, on_host) = (&layout.task.sizes, &layout.host.layers);
-    if layout.task.pools.dense.all().is_empty() || on_host.is_empty() {
+fn spill(plan: &PartialPlan) -> Option<String> {
+    let (sizes, on_host) = (&plan.problem.sizes, &plan.host.layers);
+    if plan.problem.pools.dense.all().is_empty() || on_host.is_empty() {
         return None;
     }
     Some(format!(
@@ -135,19 +129,19 @@ fn spill(layout: &Layout) -> Option<String> {
     ))
 }
 
-fn whole(layout: &Layout) -> Option<String> {
+fn whole(plan: &PartialPlan) -> Option<String> {
     Some(format!(
         "All {} of experts fit on {}, so they lie there as whole layers, with no cache.",
-        size_text(layout.task.sizes.all_experts()),
-        devices_with(layout, |load| load.whole > 0)?,
+        size_text(plan.problem.sizes.all_experts()),
+        devices_with(plan, |held| held.whole > 0)?,
     ))
 }
 
-fn cache(layout: &Layout) -> Option<String> {
-    let sizes = &layout.task.sizes;
-    let devices = devices_with(layout, |load| load.cache > 0)?;
-    let (cached, all) = (layout.sum(|load| load.cache), sizes.all_experts());
-    let limit = match layout.task.request.policy.hot_budget {
+fn cache(plan: &PartialPlan) -> Option<String> {
+    let sizes = &plan.problem.sizes;
+    let devices = devices_with(plan, |held| held.cache > 0)?;
+    let (cached, all) = (plan.sum(|held| held.cache), sizes.all_experts());
+    let limit = match plan.problem.input.policy.hot_budget {
         Some(budget) if budget == cached => "`hot_budget` allows",
         _ => "there is room for",
     };
@@ -159,41 +153,31 @@ fn cache(layout: &Layout) -> Option<String> {
     ))
 }
 
-fn cold(layout: &Layout) -> Option<String> {
+fn cold(plan: &PartialPlan) -> Option<String> {
     Some(format!(
         "{} of cold experts stay on {}, copies of hot ones included.",
-        size_text(layout.sum(|load| load.cold)),
-        devices_with(layout, |load| load.cold > 0)?,
+        size_text(plan.sum(|held| held.cold)),
+        devices_with(plan, |held| held.cold > 0)?,
     ))
 }
 
-fn host_experts(layout: &Layout) -> Option<String> {
-    if layout.host.cold == 0 {
+fn host_experts(plan: &PartialPlan) -> Option<String> {
+    if plan.host.cold == 0 {
         return None;
     }
-    let mut note = String::from(match layout.task.request.settings.mmap {
-        _ if layout.repacked_experts > 0 => "The host computes the experts that no device holds",
+    let mut note = String::from(match plan.problem.input.settings.mmap {
+        _ if plan.repacked_experts > 0 => "The host computes the experts that no device holds",
         true => "The host computes the experts that no device holds, straight from the file",
         false => "With `mmap = false` the host keeps a copy of every expert, hot ones too",
     });
-    if let Some(device) = devices_with(layout, |load| load.stream > 0) {
+    if let Some(device) = devices_with(plan, |held| held.stream > 0) {
         note += &format!("; a long prompt may stream them through {device}");
     }
     Some(note + ".")
 }
 
-pub fn experts_on_disk(mapped: u64) -> Option<String> {
-    (mapped > 0).then(|| {
-        format!(
-            "{} of experts pass the host's budget. They stay mapped and are read from disk as \
-             needed, which is much slower.",
-            size_text(mapped)
-        )
-    })
-}
-
-fn tables_on_disk(layout: &Layout) -> Option<String> {
-    let lazy = layout.task.sizes.survey.lazy;
+fn tables_on_disk(plan: &PartialPlan) -> Option<String> {
+    let lazy = plan.problem.sizes.survey.lazy;
     (lazy > 0).then(|| {
         format!(
             "A look-up table of {} stays mapped from disk, as a token reads only a few rows of it.",
@@ -202,17 +186,17 @@ fn tables_on_disk(layout: &Layout) -> Option<String> {
     })
 }
 
-fn unified(layout: &Layout) -> Option<String> {
-    let unified = || layout.used().filter(|(device, _)| device.unified);
+fn unified(plan: &PartialPlan) -> Option<String> {
+    let unified = || plan.used().filter(|(device, _)| device.unified);
     Some(format!(
         "The memory of {} is the host's, so the {} there lower the host's budget.",
         listed(unified().map(|(device, _)| &device.name))?,
-        size_text(unified().map(|(_, load)| load.total()).sum()),
+        size_text(unified().map(|(_, held)| held.total()).sum()),
     ))
 }
 
-fn pin(layout: &Layout) -> Option<String> {
-    let (demand, limit) = (layout.pin_demand(), layout.pin_limit());
+fn pin(plan: &PartialPlan) -> Option<String> {
+    let (demand, limit) = (plan.pin_demand(), plan.pin_limit());
     let pinned = size_text(limit);
     if limit < demand.min {
         Some(format!(

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// The smallest staging area: two upload pieces, one filling while the other is copied.
+/// The smallest staging area: two upload chunks, one filling while the other is copied.
 pub const MIN_STAGING: u64 = 2 << 20;
 /// Staging past this makes uploads no faster.
 pub const FULL_STAGING: u64 = 8 << 20;
@@ -104,8 +104,7 @@ pub struct DevicePlacement {
 }
 
 impl DevicePlacement {
-    /// Whether the engine's scheduler knows it. A device that serves only the executor is none of
-    /// the scheduler's business.
+    /// Whether ggml's scheduler knows it. It does not know a device that serves only the executor.
     pub fn is_scheduled(&self) -> bool {
         self.dense_layers > 0 || !self.expert_layers.is_empty() || !self.tensors.is_empty()
     }
@@ -128,7 +127,7 @@ pub struct ExpertRun {
 pub struct PinDemand {
     /// The engine's own page-locked buffers and the smallest staging. With less it cannot load.
     pub min: u64,
-    /// The min: floor, full staging and every expert on the host. More is of no use.
+    /// The engine's buffers, full staging and every expert on the host. More is of no use.
     pub max: u64,
 }
 

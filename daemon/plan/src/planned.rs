@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use berth_api::{Place, Plan, size_text};
 
-use crate::{DeviceAddress, PlaceUsage, Placement, Usage, notes};
+use crate::{DeviceAddress, PlaceUsage, Placement, Usage};
 
-/// How many dry runs a load may take before it gives up on a plan that keeps passing a budget.
+/// How many dry runs a load may take before it gives up on a plan that keeps exceeding a budget.
 const MAX_CHECKS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub struct Planned {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct HostFacts {
     /// For the host and the unified devices together.
-    pub pool: u64,
+    pub ram: u64,
     /// For each of the plan's devices.
     pub unified: Vec<bool>,
     pub lazy: u64,
@@ -35,7 +35,7 @@ pub(crate) struct HostFacts {
 /// What a model holds in the ledger.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Booking {
-    /// The host's total and that of every unified device, as they are one pool.
+    /// The host's total and that of every unified device, as they share the RAM.
     pub host: u64,
     /// By name. A unified device's bytes are here too, against its own budget.
     pub devices: BTreeMap<String, u64>,
@@ -75,7 +75,7 @@ impl Planned {
         measured
     }
 
-    /// The same placement on stand-in devices, for a dry run that needs no real one.
+    /// The same placement on dummy devices, for a dry run that needs no real one.
     pub fn on_dummy_devices(&self) -> Placement {
         let mut placement = self.placement.clone();
         for device in &mut placement.devices {
@@ -87,15 +87,15 @@ impl Planned {
     /// The first place that holds more than its budget.
     pub fn over_budget(&self) -> Option<&Place> {
         self.places().find(|place| place.total > place.budget).or({
-            // The host's own budget stops at zero, however far unified devices pass the pool.
-            (self.booking().host > self.host.pool).then_some(&self.plan.host)
+            // The host's own budget stops at zero, however far unified devices exceed the RAM.
+            (self.booking().host > self.host.ram).then_some(&self.plan.host)
         })
     }
 
     /// Takes the unified devices off the host's budget, and leaves on disk those of the host's
-    /// `cold` bytes that pass it.
+    /// `cold` bytes that exceed it.
     pub(crate) fn settle_host(&mut self) {
-        let budget = self.host.pool.saturating_sub(self.unified_bytes());
+        let budget = self.host.ram.saturating_sub(self.unified_bytes());
         let host = &mut self.plan.host;
         let fixed = host.weights + host.state + host.compute;
         let past = host.cold.saturating_sub(budget.saturating_sub(fixed));
@@ -107,7 +107,13 @@ impl Planned {
         host.mapped = self.host.lazy + on_disk;
         host.total = fixed + host.cold;
         self.plan.notes.clone_from(&self.reasons);
-        self.plan.notes.extend(notes::experts_on_disk(on_disk));
+        if on_disk > 0 {
+            self.plan.notes.push(format!(
+                "{} of experts pass the host's budget. They stay mapped and are read from disk as \
+                 needed, which is much slower.",
+                size_text(on_disk)
+            ));
+        }
     }
 
     fn unified_bytes(&self) -> u64 {
@@ -136,7 +142,7 @@ fn record(place: &mut Place, used: &PlaceUsage, whole: u64) {
 
 /// Bytes that the planner keeps free on each place, because a dry run needed them.
 ///
-/// The survey ran on a stand-in device, and a real back end may pad a tensor or lack an operation.
+/// The survey ran on a dummy device, and a real back end may pad a tensor or lack an operation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Margins {
     bytes: BTreeMap<String, u64>,
@@ -175,11 +181,8 @@ impl Margins {
         // The engine gives up a fused operation, such as flash attention, whose weights lie on
         // another device. A margin for that would outlast its cause.
         let mut places = planned.places().zip(measured.places());
-        let spread = planned
-            .placement
-            .devices
-            .iter()
-            .any(|d| !d.tensors.is_empty());
+        let devices = &planned.placement.devices;
+        let spread = devices.iter().any(|device| !device.tensors.is_empty());
         if spread && places.any(|(before, after)| after.compute > 2 * before.compute) {
             self.whole_layers_only = true;
             return;

@@ -94,7 +94,7 @@ impl Default for ContextSettings {
 }
 
 impl ContextSettings {
-    /// These wishes with the context settled.
+    /// These settings with the context settled.
     pub fn shape(&self, context: u32, whole_inputs: bool) -> ContextShape {
         ContextShape {
             context,

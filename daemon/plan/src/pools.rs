@@ -9,22 +9,22 @@ const MAX_DEVICES: usize = 14;
 
 /// Devices are indices into the machine's.
 pub struct Pools {
-    pub dense: Pool,
+    pub dense: DevicePool,
     /// Dense layers may run on the host.
     pub spill: bool,
-    pub hot: Pool,
+    pub hot: DevicePool,
     /// `None` is the host.
     pub cold: Vec<Option<usize>>,
 }
 
 #[derive(Clone)]
-pub struct Pool {
+pub struct DevicePool {
     /// The sets of devices to try, each holding the one before. A named pool has just one.
     choices: Vec<Vec<usize>>,
     pub named: bool,
 }
 
-impl Pool {
+impl DevicePool {
     fn named(devices: Vec<usize>) -> Self {
         Self {
             choices: vec![devices],
@@ -69,42 +69,42 @@ impl Pool {
 }
 
 impl Pools {
-    pub fn resolve(request: &PlanInput) -> Result<Self, Refusal> {
-        let (policy, devices) = (request.policy, &request.machine.devices);
-        let dense = members(request, "dense", &policy.dense)?;
-        let hot = members(request, "hot", &policy.hot)?;
-        let cold = members(request, "cold", &policy.cold)?;
+    pub fn resolve(input: &PlanInput) -> Result<Self, Refusal> {
+        let (policy, devices) = (input.policy, &input.machine.devices);
+        let dense = members(input, "dense", &policy.dense)?;
+        let hot = members(input, "hot", &policy.hot)?;
+        let cold = members(input, "cold", &policy.cold)?;
         if dense.iter().rev().skip(1).any(Option::is_none) {
-            return Err(invalid(request, "\"host\" must come last in `dense`"));
+            return Err(invalid(input, "\"host\" must come last in `dense`"));
         }
         if hot.contains(&None) {
-            return Err(invalid(request, "\"host\" belongs in `cold`, not in `hot`"));
+            return Err(invalid(input, "\"host\" belongs in `cold`, not in `hot`"));
         }
         let spill = dense.is_empty() || dense.contains(&None);
         let [dense, hot, cold_devices] =
             [&dense, &hot, &cold].map(|pool| pool.iter().flatten().copied().collect::<Vec<_>>());
         if dense.len() + hot.iter().filter(|d| !dense.contains(d)).count() > MAX_DEVICES {
             let fault = format!("`dense` and `hot` may name {MAX_DEVICES} devices at most");
-            return Err(invalid(request, &fault));
+            return Err(invalid(input, &fault));
         }
 
         // A policy that names devices never leaves them, even for a pool that it leaves out.
         let local = (0..devices.len()).filter(|&d| devices[d].kind != DeviceKind::Remote);
-        let named = [&dense, &hot, &cold_devices].into_iter();
+        let named = [&dense, &hot, &cold_devices];
         let candidates = match named.into_iter().find(|pool| !pool.is_empty()) {
             Some(pool) => pool.clone(),
             None => local.collect(),
         };
-        let chosen = Pool::fewest_of(candidates, devices);
+        let chosen = DevicePool::fewest_of(candidates, devices);
         let hot = match (&policy.hot, &policy.dense) {
-            (Some(_), _) => Pool::named(hot),
+            (Some(_), _) => DevicePool::named(hot),
             (None, Some(_)) if policy.named_devices().next().is_some() => {
-                Pool::named(dense.clone())
+                DevicePool::named(dense.clone())
             }
             (None, _) => chosen.clone(),
         };
         let dense = match policy.dense {
-            Some(_) => Pool::named(dense),
+            Some(_) => DevicePool::named(dense),
             None => chosen,
         };
         Ok(Self {
@@ -117,7 +117,7 @@ impl Pools {
 
     /// The dense and hot sets to try together, the fewest devices first.
     pub fn choices(&self) -> impl Iterator<Item = (&[usize], &[usize])> {
-        fn nth(pool: &Pool, n: usize) -> &[usize] {
+        fn nth(pool: &DevicePool, n: usize) -> &[usize] {
             pool.choices().nth(n).unwrap_or(pool.all())
         }
         let count = self.dense.choices.len().max(self.hot.choices.len());
@@ -138,30 +138,30 @@ impl Pools {
 }
 
 fn members(
-    request: &PlanInput,
+    input: &PlanInput,
     key: &str,
     names: &Option<Vec<String>>,
 ) -> Result<Vec<Option<usize>>, Refusal> {
     let mut members = Vec::new();
     for name in names.iter().flatten() {
-        let mut devices = request.machine.devices.iter();
+        let mut devices = input.machine.devices.iter();
         let member = devices.position(|device| device.name == *name);
         if member.is_none() && name != HOST {
             return Err(Refusal::Missing {
-                model: request.model.to_owned(),
+                model: input.model.to_owned(),
                 device: name.clone(),
             });
         }
         if members.contains(&member) {
-            return Err(invalid(request, &format!("`{key}` names \"{name}\" twice")));
+            return Err(invalid(input, &format!("`{key}` names \"{name}\" twice")));
         }
         members.push(member);
     }
     Ok(members)
 }
 
-fn invalid(request: &PlanInput, fault: &str) -> Refusal {
-    Refusal::Invalid(match request.policy_name {
+fn invalid(input: &PlanInput, fault: &str) -> Refusal {
+    Refusal::Invalid(match input.policy_name {
         Some(name) => format!("in policy \"{name}\", {fault}"),
         None => format!("in the policy, {fault}"),
     })

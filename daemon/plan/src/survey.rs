@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::KvType;
 
-/// Holds for one set of files and one [`crate::ContextSettings`], with any devices. What it says of kernels
-/// holds for one `kernels` setting, on the processor where it was made.
+/// Holds for one set of files and one [`crate::ContextSettings`], with any devices. What it says
+/// of kernels holds for one `kernels` setting, on the processor where it was made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
     /// The context that the model was trained on.
