@@ -6,7 +6,7 @@
 //!             partial/        an unfinished pull
 //! ```
 //!
-//! Replacing the manifest is the one step that switches from an old model to a new one. Nothing
+//! Replacing the manifest is all that switches from an old model to a new one. Nothing
 //! else in these folders is ever deleted, in case a user keeps files there.
 
 use std::fs::{self, File, TryLockError};
@@ -159,15 +159,15 @@ impl Store {
         {
             return Err(StoreError::NotFound(name.to_owned()));
         }
-        let slot = self.lock(name)?;
-        slot.sweep(None)?;
+        let locked = self.lock(name)?;
+        locked.sweep(None)?;
         if manifest.exists() {
             fs::remove_file(&manifest).map_err(at(&manifest))?;
         }
         Ok(())
     }
 
-    pub(crate) fn lock(&self, name: &str) -> Result<Slot, StoreError> {
+    pub(crate) fn lock(&self, name: &str) -> Result<LockedFolder, StoreError> {
         Self::check_name(name)?;
         let folder = self.models.join(name);
         fs::create_dir_all(&folder).map_err(at(&folder))?;
@@ -175,7 +175,7 @@ impl Store {
         match lock.try_lock() {
             Err(TryLockError::Error(cause)) => Err(at(&folder)(cause)),
             // The last holder may have removed the folder between the opening and the locking.
-            Ok(()) if lock.metadata().map_err(at(&folder))?.nlink() > 0 => Ok(Slot {
+            Ok(()) if lock.metadata().map_err(at(&folder))?.nlink() > 0 => Ok(LockedFolder {
                 name: name.to_owned(),
                 folder,
                 lock,
@@ -192,18 +192,18 @@ fn entries(folder: &Path) -> io::Result<Vec<String>> {
 }
 
 /// The sole right to change what is stored under a name.
-pub(crate) struct Slot {
+pub(crate) struct LockedFolder {
     pub name: String,
     pub folder: PathBuf,
     lock: File,
 }
 
-impl Slot {
+impl LockedFolder {
     pub fn manifest(&self) -> Result<Option<Manifest>, StoreError> {
         Manifest::read(&self.folder)
     }
 
-    /// The folder for work in progress, which outlasts a break.
+    /// The folder for work in progress, which outlasts an interrupted pull.
     pub fn partial(&self) -> Result<PathBuf, StoreError> {
         let partial = self.folder.join(PARTIAL);
         fs::create_dir_all(&partial).map_err(at(&partial))?;
@@ -221,17 +221,12 @@ impl Slot {
         let folder = generation_folder(&self.folder, generation);
         let discard = |_: &StoreError| drop(fs::remove_dir_all(&folder));
         let model = gather(files, &folder).inspect_err(discard)?;
-        let first_shard = model
-            .path()
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned();
+        let first_shard = model.path().file_name().unwrap_or_default();
         let manifest = Manifest {
             version: VERSION,
             source,
             generation,
-            first_shard,
+            first_shard: first_shard.to_string_lossy().into_owned(),
             bytes: model.bytes(),
         };
 
@@ -271,7 +266,7 @@ fn gather(files: &[(PathBuf, String)], folder: &Path) -> Result<ModelFiles, Stor
             .and_then(|file| file.sync_all())
             .map_err(at(path))
     };
-    // Syncing takes long, and a break during it should find the files where it can resume them.
+    // Syncing takes long, and a pull that is interrupted then must find its files to resume.
     files.iter().try_for_each(|(path, _)| sync(path))?;
     fs::create_dir(folder).map_err(at(folder))?;
     for (path, name) in files {
@@ -281,7 +276,7 @@ fn gather(files: &[(PathBuf, String)], folder: &Path) -> Result<ModelFiles, Stor
     Ok(ModelFiles::open(folder.join(&files[0].1))?)
 }
 
-impl Drop for Slot {
+impl Drop for LockedFolder {
     /// Only empty folders go, so a pull that stored nothing leaves nothing.
     fn drop(&mut self) {
         let _ = fs::remove_dir(self.folder.join(PARTIAL));

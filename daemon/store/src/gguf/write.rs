@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
 
+use super::format::{MAGIC, alignment};
 use super::value::encode_text;
-use super::{MAGIC, Metadata, TensorShape, alignment};
+use super::{Metadata, TensorShape};
 
-/// Takes the tensors' bytes, in order and in pieces of any size, and adds the padding.
+/// Takes the tensors' bytes, in order and in writes of any size, and adds the padding.
 pub struct Writer<W> {
     out: W,
     /// What is still to come of each tensor.

@@ -5,8 +5,8 @@ use std::f64::consts::TAU;
 
 use serde_json::json;
 
-use super::document::Document;
-use super::{CONFIG, Result, refuse};
+use super::document::{CONFIG, Document};
+use super::error::{Result, refuse};
 use crate::gguf::{Metadata, Value};
 
 pub struct Config {
@@ -160,10 +160,9 @@ impl Config {
         if let Some(granite) = &self.granite {
             set("expert_count", granite.experts.into());
             set("expert_used_count", granite.experts_used.into());
-            granite
-                .multipliers
-                .iter()
-                .for_each(|&(key, number)| set(key, float(number)));
+            for &(key, number) in &granite.multipliers {
+                set(key, float(number));
+            }
         }
         metadata
     }

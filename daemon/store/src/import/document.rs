@@ -5,7 +5,25 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Result, missing, refuse};
+use super::error::{Result, missing, refuse};
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const TEMPLATE: &str = "chat_template.jinja";
+pub const INDEX: &str = "model.safetensors.index.json";
+pub const WEIGHTS: &str = "model.safetensors";
+
+/// The small files that an import reads, where the repository has them.
+pub const DOCUMENTS: [&str; 6] = [
+    CONFIG,
+    GENERATION,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TEMPLATE,
+    INDEX,
+];
 
 pub struct Documents(pub BTreeMap<String, Vec<u8>>);
 

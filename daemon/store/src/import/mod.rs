@@ -5,6 +5,7 @@
 
 mod config;
 mod document;
+mod error;
 mod tensors;
 mod tokenizer;
 mod values;
@@ -17,66 +18,18 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use safetensors::SafeTensors;
 
+pub use document::DOCUMENTS;
+pub use error::{ImportError, missing};
 pub use values::Precision;
 
-use crate::StoreError;
 use crate::gguf::{Metadata, Writer};
 use crate::store::at;
 use config::Config;
-use document::{Document, Documents};
-
-const CONFIG: &str = "config.json";
-const GENERATION: &str = "generation_config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const TEMPLATE: &str = "chat_template.jinja";
-const INDEX: &str = "model.safetensors.index.json";
-const WEIGHTS: &str = "model.safetensors";
-
-/// The small files that an import reads, where the repository has them.
-pub const DOCUMENTS: [&str; 6] = [
-    CONFIG,
-    GENERATION,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    TEMPLATE,
-    INDEX,
-];
+use document::{CONFIG, Document, Documents, GENERATION, INDEX, WEIGHTS};
+use error::{Result, refuse};
 
 /// Change this with the output, so that pulling again converts again.
-pub const RECIPE: &str = "import 1";
-
-#[derive(Debug)]
-pub enum ImportError {
-    Refused(String),
-    Store(StoreError),
-}
-
-impl ImportError {
-    /// Adds to a refusal's reason.
-    pub fn with(self, more: &str) -> Self {
-        match self {
-            Self::Refused(reason) => Self::Refused(reason + more),
-            other => other,
-        }
-    }
-}
-
-impl From<StoreError> for ImportError {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
-}
-
-type Result<T> = std::result::Result<T, ImportError>;
-
-fn refuse<T>(reason: impl Into<String>) -> Result<T> {
-    Err(ImportError::Refused(reason.into()))
-}
-
-pub fn missing(file: &str) -> ImportError {
-    ImportError::Refused(format!("it has no {}", file.escape_debug()))
-}
+pub const CONVERTER_VERSION: &str = "import 1";
 
 /// A model that can be imported, as far as its small files tell.
 pub struct Import {
@@ -95,12 +48,8 @@ impl Import {
 
         let mut metadata = config.metadata();
         metadata.set("general.name", repo);
-        tokenizer::describe(
-            &documents,
-            &[&generation, &model],
-            config.vocabulary,
-            &mut metadata,
-        )?;
+        let configs = [&generation, &model];
+        tokenizer::describe(&documents, &configs, config.vocabulary, &mut metadata)?;
         sampling_defaults(&generation, &mut metadata)?;
 
         let index: Option<BTreeMap<String, String>> =
@@ -135,14 +84,15 @@ impl Import {
             sources.extend(file.tensors());
         }
         let rope_factors = self.config.rope_factors();
-        let pieces = tensors::pieces(&self.config, sources, &rope_factors, precision)?;
+        let conversions = tensors::conversions(&self.config, sources, &rope_factors, precision)?;
 
         let mut metadata = self.metadata.clone();
-        metadata.set(
-            "general.file_type",
-            precision.unwrap_or(Precision::F16).file_type(),
-        );
-        let shapes: Vec<_> = pieces.iter().map(|piece| piece.shape.clone()).collect();
+        let file_type = precision.unwrap_or(Precision::F16) as u32;
+        metadata.set("general.file_type", file_type);
+        let shapes: Vec<_> = conversions
+            .iter()
+            .map(|tensor| tensor.shape.clone())
+            .collect();
         let total = shapes
             .iter()
             .filter_map(|shape| shape.kind.bytes(&shape.dims))
@@ -150,10 +100,10 @@ impl Import {
         let file = BufWriter::with_capacity(1 << 20, File::create(output).map_err(at(output))?);
         let mut writer = Writer::new(file, &metadata, &shapes).map_err(at(output))?;
         let (mut done, mut converter) = (0, values::Converter::default());
-        for piece in &pieces {
-            for row in piece.rows() {
-                let Some(row) = converter.convert(row, piece.from, piece.to) else {
-                    let (name, kind) = (&piece.shape.name, piece.shape.kind);
+        for tensor in &conversions {
+            for row in tensor.rows() {
+                let Some(row) = converter.convert(row, tensor.from, tensor.to) else {
+                    let (name, kind) = (&tensor.shape.name, tensor.shape.kind);
                     return refuse(format!(
                         "{name} has values that {kind} cannot hold (:BF16 has the range of F32)"
                     ));

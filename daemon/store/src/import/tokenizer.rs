@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::document::{Document, Documents};
-use super::{CONFIG, Result, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, refuse};
+use super::document::{CONFIG, Document, Documents, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
+use super::error::{Result, refuse};
 use crate::gguf::Metadata;
 
 // The engine's kinds of token.
@@ -60,29 +60,29 @@ pub fn describe(
     templates(documents, &settings, metadata)
 }
 
-/// The steps of a stage, which may be none, one or a sequence.
-fn steps<'a>(stage: &'a Value, list: &str) -> &'a [Value] {
-    match stage[list].as_array() {
-        Some(steps) => steps,
-        None if stage.is_null() => &[],
-        None => std::slice::from_ref(stage),
+/// A pre-tokenizer or post-processor may be absent, a single rule or a list of rules.
+fn rules<'a>(value: &'a Value, list: &str) -> &'a [Value] {
+    match value[list].as_array() {
+        Some(rules) => rules,
+        None if value.is_null() => &[],
+        None => std::slice::from_ref(value),
     }
 }
 
-/// The engine knows each way of splitting text by a model's name. This goes by what the steps do.
+/// The engine knows each way of splitting text by a model's name. This goes by what the rules do.
 fn splitter(tokenizer: &Document) -> Result<&'static str> {
-    let bytes = |step: &Value, splits: bool| {
-        step["type"] == "ByteLevel"
-            && step["add_prefix_space"] == false
-            && step["use_regex"].as_bool().unwrap_or(true) == splits
+    let bytes = |rule: &Value, splits: bool| {
+        rule["type"] == "ByteLevel"
+            && rule["add_prefix_space"] == false
+            && rule["use_regex"].as_bool().unwrap_or(true) == splits
     };
-    let words = |step: &Value, digits: &str| {
-        step["pattern"]["Regex"] == word_pattern(digits)
-            && step["behavior"] == "Isolated"
-            && step["invert"] == false
+    let words = |rule: &Value, digits: &str| {
+        rule["pattern"]["Regex"] == word_pattern(digits)
+            && rule["behavior"] == "Isolated"
+            && rule["invert"] == false
     };
     let whole_words = tokenizer.get("model.ignore_merges")?.unwrap_or(false);
-    let name = match steps(tokenizer.value("pre_tokenizer"), "pretokenizers") {
+    let name = match rules(tokenizer.value("pre_tokenizer"), "pretokenizers") {
         [only] if bytes(only, true) => "gpt-2",
         [first, last] if first["individual_digits"] == true && bytes(last, true) => "smollm",
         [first, last] if words(first, r"\p{N}") && bytes(last, false) => "qwen2",
@@ -145,12 +145,8 @@ fn vocabulary(
 ) -> Result<(Vec<String>, Vec<i32>)> {
     let plain: HashMap<&str, u32> = tokenizer.require("model.vocab")?;
     // The engine drops a byte that has no token, as transformers does only without an unknown one.
-    if plain
-        .keys()
-        .filter(|text| text.chars().count() == 1)
-        .count()
-        < 256
-    {
+    let byte_tokens = plain.keys().filter(|text| text.chars().count() == 1);
+    if byte_tokens.count() < 256 {
         tokenizer.allow("model.unk_token", &[])?;
     }
     let mut added: Vec<AddedToken> = tokenizer.get("added_tokens")?.unwrap_or_default();
@@ -175,11 +171,8 @@ fn vocabulary(
 
     let plain = plain.iter().map(|(&text, &id)| (id, text, NORMAL));
     let added = added.iter().map(|token| {
-        (
-            token.id,
-            &*token.content,
-            if token.special { CONTROL } else { ADDED },
-        )
+        let kind = if token.special { CONTROL } else { ADDED };
+        (token.id, &*token.content, kind)
     });
     let mut entries: Vec<Option<(&str, i32)>> = vec![None; size as usize];
     let mut ids = HashMap::new();
@@ -206,11 +199,11 @@ fn vocabulary(
 /// The token that the post-processor puts before every text.
 fn opening_token(tokenizer: &Document) -> Result<Option<&str>> {
     let mut opening = None;
-    for step in steps(tokenizer.value("post_processor"), "processors") {
+    for rule in rules(tokenizer.value("post_processor"), "processors") {
         let is_text = |part: &Value| part["Sequence"].is_object();
         match (
-            step["type"].as_str(),
-            step["single"].as_array().map(Vec::as_slice),
+            rule["type"].as_str(),
+            rule["single"].as_array().map(Vec::as_slice),
         ) {
             (Some("ByteLevel"), _) => {}
             (Some("TemplateProcessing"), Some([text])) if is_text(text) => {}
@@ -239,23 +232,15 @@ fn special_tokens(
             .map(|id| id as u32)
     };
     let named = |key: &str| {
-        id_of(
-            settings
-                .value(key)
-                .as_str()
-                .or(settings.value(key)["content"].as_str())?,
-        )
+        let token = settings.value(key);
+        id_of(token.as_str().or(token["content"].as_str())?)
     };
     let numbered = |key: &str| {
-        let value = configs
-            .iter()
-            .map(|config| config.value(key))
-            .find(|value| !value.is_null());
-        let listed = value.map_or(&[][..], |value| {
-            value
-                .as_array()
-                .map_or(std::slice::from_ref(value), |list| list)
-        });
+        let mut values = configs.iter().map(|config| config.value(key));
+        let listed = match values.find(|value| !value.is_null()) {
+            Some(Value::Array(ids)) => &ids[..],
+            id => id.map_or(&[][..], std::slice::from_ref),
+        };
         listed
             .iter()
             .filter_map(Value::as_u64)
@@ -310,14 +295,10 @@ fn templates(documents: &Documents, settings: &Document, metadata: &mut Metadata
         return Ok(());
     }
     for Named { name, template } in settings.get::<Vec<_>>("chat_template")?.unwrap_or_default() {
-        metadata.set(
-            if name == "default" {
-                KEY.to_owned()
-            } else {
-                format!("{KEY}.{name}")
-            },
-            template,
-        );
+        match name {
+            "default" => metadata.set(KEY, template),
+            _ => metadata.set(format!("{KEY}.{name}"), template),
+        }
     }
     Ok(())
 }

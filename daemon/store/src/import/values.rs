@@ -6,11 +6,12 @@ use safetensors::Dtype;
 
 use crate::gguf::TensorType;
 
+/// Each has the engine's number for a file that is mostly of its type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    F32,
-    F16,
-    Bf16,
+    F32 = 0,
+    F16 = 1,
+    Bf16 = 32,
 }
 
 impl Precision {
@@ -37,15 +38,6 @@ impl Precision {
             Self::Bf16 => TensorType::BF16,
         }
     }
-
-    /// The engine's number for a file that is mostly of this type.
-    pub(super) fn file_type(self) -> u32 {
-        match self {
-            Self::F32 => 0,
-            Self::F16 => 1,
-            Self::Bf16 => 32,
-        }
-    }
 }
 
 /// Keeps its buffers from row to row.
@@ -67,11 +59,7 @@ impl Converter {
         if from == to {
             return Some(row);
         }
-        let Self {
-            floats,
-            halves,
-            bytes,
-        } = self;
+        let (floats, halves, bytes) = (&mut self.floats, &mut self.halves, &mut self.bytes);
         floats.clear();
         let pairs = row.as_chunks().0.iter().copied();
         match from {

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::error::{PullError, Result};
 use super::hub::RemoteFile;
-use super::{DEFAULT_QUANT, PullError, Result};
 use crate::gguf::shard_suffix;
+
+pub const DEFAULT_QUANT: &str = "Q4_K_M";
 
 /// About four bits a weight where that is offered, and else the next larger.
 const PREFERRED: [&str; 18] = [
@@ -187,7 +189,9 @@ mod tests {
     use super::*;
 
     fn chosen(names: &str, wanted: Option<&str>) -> String {
-        let files: Vec<_> = names.split(' ').map(RemoteFile::named).collect();
+        let listed = |path| serde_json::json!({"path": path, "type": "file", "oid": ""});
+        let file = |path| serde_json::from_value(listed(path)).unwrap();
+        let files: Vec<RemoteFile> = names.split(' ').map(file).collect();
         let ggufs = ggufs(&files);
         let found = choose("a/b", &ggufs, wanted);
         let found = found.and_then(|found| {

@@ -8,12 +8,12 @@ use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
+use super::error::{PullError, Result};
 use super::hub::{RemoteFile, Repo, with_retries};
 use super::progress::Progress;
-use super::{PullError, Result};
 use crate::store::at;
 
-const PIECE: usize = 1 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 /// The largest tokenizers take about 35 MiB.
 const MAX_IN_MEMORY: u64 = 128 << 20;
 
@@ -42,9 +42,9 @@ impl<'a> Checksum<'a> {
         }
     }
 
-    fn add(&mut self, piece: &[u8]) {
-        self.hash.update(piece);
-        self.bytes += piece.len() as u64;
+    fn add(&mut self, buffer: &[u8]) {
+        self.hash.update(buffer);
+        self.bytes += buffer.len() as u64;
     }
 
     fn holds(self) -> bool {
@@ -94,7 +94,7 @@ pub fn to_file(repo: &Repo, file: &RemoteFile, path: &Path, progress: &mut Progr
         path,
         out,
         checksum: Checksum::new(file),
-        piece: vec![0; PIECE],
+        buffer: vec![0; BUFFER_BYTES],
     };
     let resumed = download.read_back(progress).map_err(at(path))?;
     progress.begin(
@@ -127,7 +127,7 @@ struct Download<'a> {
     path: &'a Path,
     out: File,
     checksum: Checksum<'a>,
-    piece: Vec<u8>,
+    buffer: Vec<u8>,
 }
 
 impl Download<'_> {
@@ -137,17 +137,15 @@ impl Download<'_> {
         if total > 0 {
             progress.begin(format!("checking {}", self.file.path.escape_debug()), total);
         }
-        while let count @ 1.. = self.out.read(&mut self.piece)? {
-            self.checksum.add(&self.piece[..count]);
+        while let count @ 1.. = self.out.read(&mut self.buffer)? {
+            self.checksum.add(&self.buffer[..count]);
             progress.update(self.checksum.bytes, total);
         }
         Ok(total > 0)
     }
 
     fn fetch(&mut self, progress: &mut Progress) -> Result<()> {
-        let Self {
-            repo, file, path, ..
-        } = *self;
+        let (repo, file, path) = (self.repo, self.file, self.path);
         let (start, body) = repo.get(file, self.checksum.bytes)?;
         if start != self.checksum.bytes {
             self.out.set_len(0).map_err(at(path))?;
@@ -156,13 +154,15 @@ impl Download<'_> {
         let mut body = body.into_reader().take(file.bytes - start);
         while self.checksum.bytes < file.bytes {
             let count = body
-                .read(&mut self.piece)
+                .read(&mut self.buffer)
                 .map_err(|cause| repo.broke_off(file, cause))?;
             if count == 0 {
                 return Err(repo.broke_off(file, "it ended early"));
             }
-            self.out.write_all(&self.piece[..count]).map_err(at(path))?;
-            self.checksum.add(&self.piece[..count]);
+            self.out
+                .write_all(&self.buffer[..count])
+                .map_err(at(path))?;
+            self.checksum.add(&self.buffer[..count]);
             progress.update(self.checksum.bytes, file.bytes);
         }
         Ok(())

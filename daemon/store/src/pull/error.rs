@@ -8,6 +8,8 @@ use bytesize::ByteSize;
 use crate::import::ImportError;
 use crate::{FileError, StoreError};
 
+pub type Result<T, E = PullError> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum PullError {
     #[error(
@@ -15,11 +17,8 @@ pub enum PullError {
     )]
     BadRepo(String),
     /// Never holds the value, which may be secret.
-    #[error("{name} must be {should_be}")]
-    BadVariable {
-        name: &'static str,
-        should_be: &'static str,
-    },
+    #[error("{0} must be {1}")]
+    BadVariable(&'static str, &'static str),
     #[error(
         "{host} refuses {what} (HTTP {status}). Check the name. For a private or gated repository, \
          accept its terms on its page and set HF_TOKEN to a token that may read it"

@@ -12,7 +12,7 @@ use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
-use super::{PullError, Result};
+use super::error::{PullError, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const PROXIES: [&str; 3] = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"];
@@ -40,7 +40,7 @@ pub fn check_repo_name(name: &str) -> Result<()> {
 }
 
 /// An entry of the hub's listing.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct RemoteFile {
     pub path: String,
     #[serde(rename = "size", default)]
@@ -70,14 +70,6 @@ impl RemoteFile {
             "{:.32x}",
             Sha256::digest(format!("{checksum} {}", self.path))
         )
-    }
-
-    #[cfg(test)]
-    pub fn named(path: &str) -> Self {
-        Self {
-            path: path.to_owned(),
-            ..Self::default()
-        }
     }
 }
 
@@ -124,16 +116,10 @@ impl Repo {
 
     /// Asks for a file from a byte on. Returns where the body really starts: there, or at 0.
     pub fn get(&self, file: &RemoteFile, from: u64) -> Result<(u64, Body)> {
-        let Self {
-            hub,
-            name,
-            revision,
-            ..
-        } = self;
+        let (hub, path) = (&self.hub, utf8_percent_encode(&file.path, IN_PATH));
         let url = format!(
-            "{}/{name}/resolve/{revision}/{}",
-            hub.endpoint,
-            utf8_percent_encode(&file.path, IN_PATH)
+            "{}/{}/resolve/{}/{path}",
+            hub.endpoint, self.name, self.revision
         );
         let what = self.describe(file);
         let response = hub.get(&url, from, &what)?;
@@ -155,14 +141,14 @@ impl Repo {
 }
 
 /// Tries again after a failure of the network.
-pub fn with_retries<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn with_retries<T>(mut fetch: impl FnMut() -> Result<T>) -> Result<T> {
     for wait in BACK_OFF {
-        match attempt() {
+        match fetch() {
             Err(PullError::Network { .. }) => thread::sleep(Duration::from_millis(wait)),
             outcome => return outcome,
         }
     }
-    attempt()
+    fetch()
 }
 
 struct Hub {
@@ -191,24 +177,17 @@ impl Hub {
             .unwrap_or(DEFAULT_ENDPOINT)
             .trim_end_matches('/')
             .to_owned();
-        let origin =
-            endpoint
-                .parse()
-                .ok()
-                .as_ref()
-                .and_then(origin)
-                .ok_or(PullError::BadVariable {
-                    name: "HF_ENDPOINT",
-                    should_be: "an address such as https://huggingface.co",
-                })?;
+        let origin = endpoint.parse().ok().and_then(|uri| origin(&uri));
+        let origin = origin.ok_or(PullError::BadVariable(
+            "HF_ENDPOINT",
+            "an address such as https://huggingface.co",
+        ))?;
         let authorization = access
             .get("HF_TOKEN")
             .map(|token| format!("Bearer {token}").parse())
             .transpose();
-        let authorization = authorization.map_err(|_| PullError::BadVariable {
-            name: "HF_TOKEN",
-            should_be: "one line of text",
-        })?;
+        let authorization =
+            authorization.map_err(|_| PullError::BadVariable("HF_TOKEN", "one line of text"))?;
         let config = Agent::config_builder()
             .tls_config(
                 TlsConfig::builder()
@@ -295,22 +274,14 @@ impl Hub {
     }
 
     fn proxy(&self, uri: &Uri) -> Result<Option<Proxy>> {
-        let host = format!(
-            ".{}",
-            uri.host()
-                .unwrap_or_default()
-                .trim_matches(['[', ']'])
-                .to_lowercase()
-        );
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let host = format!(".{}", host.to_lowercase());
         let covers = |entry: &str| {
             let domain = entry.trim_start_matches(['*', '.']).to_lowercase();
             entry == "*" || (!domain.is_empty() && host.ends_with(&format!(".{domain}")))
         };
-        if self
-            .proxies
-            .get("NO_PROXY")
-            .is_some_and(|list| list.split(',').map(str::trim).any(covers))
-        {
+        let exempt = self.proxies.get("NO_PROXY").unwrap_or_default();
+        if exempt.split(',').map(str::trim).any(covers) {
             return Ok(None);
         }
         let of_scheme = if uri.scheme_str() == Some("https") {
@@ -322,10 +293,8 @@ impl Hub {
             .into_iter()
             .find_map(|name| Some((name, self.proxies.get(name)?)));
         let parse = |(name, url)| {
-            Proxy::new(url).map_err(|_| PullError::BadVariable {
-                name,
-                should_be: "an address such as http://proxy:3128",
-            })
+            Proxy::new(url)
+                .map_err(|_| PullError::BadVariable(name, "an address such as http://proxy:3128"))
         };
         chosen.map(parse).transpose()
     }

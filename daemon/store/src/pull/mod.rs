@@ -15,26 +15,22 @@ use sha2::{Digest, Sha256};
 pub use error::PullError;
 
 use crate::import::{self, Import, Precision};
-use crate::store::{Slot, Source, at};
+use crate::store::{LockedFolder, Source, at};
 use crate::{ModelFiles, Store, StoreError};
-use choose::Gguf;
+use choose::{DEFAULT_QUANT, Gguf};
+use error::Result;
 use hub::{RemoteFile, Repo};
 use progress::Progress;
 
-const DEFAULT_QUANT: &str = "Q4_K_M";
-
-type Result<T> = std::result::Result<T, PullError>;
-
-/// The engine's part in an import.
+/// What an import needs of the engine.
 pub trait Quantizer {
     /// Refuses a name that [`Quantizer::quantize`] would, before anything large is fetched.
-    fn check(&self, quant: &str) -> std::result::Result<(), String>;
-    fn quantize(&self, input: &Path, output: &Path, quant: &str)
-    -> std::result::Result<(), String>;
+    fn check(&self, quant: &str) -> Result<(), String>;
+    fn quantize(&self, input: &Path, output: &Path, quant: &str) -> Result<(), String>;
 }
 
 /// Blocks until the model is stored. The process may be killed at any point: the same pull goes
-/// on from there. `own_env` stands in for variables that the request leaves out.
+/// on from there. `own_env` supplies variables that the request leaves out.
 pub fn pull(
     store: &Store,
     request: &PullRequest,
@@ -43,16 +39,12 @@ pub fn pull(
     report: &mut dyn FnMut(PullProgress),
 ) -> Result<StoredModel> {
     hub::check_repo_name(&request.repo)?;
-    let slot = store.lock(
-        &request
-            .name
-            .clone()
-            .unwrap_or_else(|| default_name(&request.repo)),
-    )?;
+    let name = request.name.clone();
+    let locked = store.lock(&name.unwrap_or_else(|| default_name(&request.repo)))?;
     let repo = Repo::open(&request.repo, &request.env, own_env)?;
     let quant = request.quant.as_deref();
     let mut pull = Pull {
-        slot,
+        locked,
         repo: &repo,
         replace: request.name.is_some(),
         progress: Progress::new(report),
@@ -64,11 +56,8 @@ pub fn pull(
     }
     let quant = quant.unwrap_or(DEFAULT_QUANT);
     let no_match = || choose::no_match(&repo.name, &ggufs, quant);
-    if !repo
-        .files
-        .iter()
-        .any(|file| file.path.ends_with(".safetensors"))
-    {
+    let is_safetensors = |file: &RemoteFile| file.path.ends_with(".safetensors");
+    if !repo.files.iter().any(is_safetensors) {
         return Err(no_match());
     }
     match pull.safetensors(&quant.to_uppercase(), quantizer) {
@@ -87,7 +76,7 @@ fn default_name(repo: &str) -> String {
 }
 
 struct Pull<'a> {
-    slot: Slot,
+    locked: LockedFolder,
     repo: &'a Repo,
     /// Whether another model under this name may be replaced.
     replace: bool,
@@ -123,12 +112,10 @@ impl<'a> Pull<'a> {
             .weight_files
             .iter()
             .map(|name| repo.file(name).ok_or_else(|| import::missing(name)));
-        let weights: Vec<_> = weights
-            .collect::<std::result::Result<_, _>>()
-            .map_err(refusal)?;
+        let weights: Vec<_> = weights.collect::<Result<_, _>>().map_err(refusal)?;
 
         inputs.extend(&weights);
-        let source = self.source(quant, &inputs, import::RECIPE);
+        let source = self.source(quant, &inputs, import::CONVERTER_VERSION);
         if let Some(model) = self.already_stored(&source)? {
             return Ok(model);
         }
@@ -142,12 +129,12 @@ impl<'a> Pull<'a> {
         };
         let paths = self.download(&weights, room)?;
 
-        let partial = self.slot.partial()?;
+        let partial = self.locked.partial()?;
         let (converted, quantised) = (partial.join("converted"), partial.join("quantised"));
         let mut make = || {
             self.progress.begin("converting to GGUF".into(), 0);
             let mut advance = |done, total| self.progress.update(done, total);
-            let kept = format!("; `ctl rm {}` discards the download", self.slot.name);
+            let kept = format!("; `ctl rm {}` discards the download", self.locked.name);
             import
                 .convert(&paths, precision, &converted, &mut advance)
                 .map_err(|cause| refusal(cause.with(&kept)))?;
@@ -166,14 +153,12 @@ impl<'a> Pull<'a> {
                 .iter()
                 .for_each(|path| drop(fs::remove_file(path)))
         });
-        self.install(
-            &[(made?, format!("{}-{quant}.gguf", default_name(&repo.name)))],
-            source,
-        )
+        let name = format!("{}-{quant}.gguf", default_name(&repo.name));
+        self.install(&[(made?, name)], source)
     }
 
-    fn source(&self, quant: &str, files: &[&RemoteFile], recipe: &str) -> Source {
-        let mut hash = Sha256::new_with_prefix(recipe);
+    fn source(&self, quant: &str, files: &[&RemoteFile], converter: &str) -> Source {
+        let mut hash = Sha256::new_with_prefix(converter);
         files.iter().for_each(|file| hash.update(file.key()));
         Source {
             repo: self.repo.name.clone(),
@@ -184,12 +169,12 @@ impl<'a> Pull<'a> {
     }
 
     fn already_stored(&self, source: &Source) -> Result<Option<StoredModel>> {
-        let manifest = match self.slot.manifest() {
+        let manifest = match self.locked.manifest() {
             Ok(None) | Err(StoreError::Damaged { .. }) => return Ok(None),
             Ok(Some(manifest)) => manifest,
             Err(error) => return Err(error.into()),
         };
-        let model = manifest.listing(&self.slot.name, &self.slot.folder);
+        let model = manifest.listing(&self.locked.name, &self.locked.folder);
         let same = model.repo.eq_ignore_ascii_case(&source.repo) && model.quant == source.quant;
         if !same && !self.replace {
             return Err(PullError::NameTaken(Box::new(model)));
@@ -200,7 +185,7 @@ impl<'a> Pull<'a> {
 
     /// `room` is what the steps after the download will write.
     fn download(&mut self, files: &[&RemoteFile], room: u64) -> Result<Vec<PathBuf>> {
-        let partial = self.slot.partial()?;
+        let partial = self.locked.partial()?;
         let paths: Vec<_> = files.iter().map(|file| partial.join(file.key())).collect();
         for entry in fs::read_dir(&partial).map_err(at(&partial))? {
             let path = entry.map_err(at(&partial))?.path();
@@ -222,7 +207,7 @@ impl<'a> Pull<'a> {
 
     fn install(&mut self, files: &[(PathBuf, String)], source: Source) -> Result<StoredModel> {
         self.progress.begin("storing".into(), 0);
-        self.slot
+        self.locked
             .install(files, source)
             .map_err(|error| match error {
                 StoreError::File(error) => PullError::BadFile {
