@@ -7,8 +7,8 @@ use console::style;
 use serde_json::{Value, json};
 
 use crate::client::{Client, parse};
-use crate::output::{Output, plain};
-use crate::{Failure, commands};
+use crate::load::load;
+use crate::output::{Failure, Output, plain};
 
 const ROUTE: &str = "/v1/chat/completions";
 
@@ -43,10 +43,7 @@ impl Chat {
         let (client, model) = match &limited {
             // The first request loads the model.
             Some(client) => (client, self.model),
-            None => (
-                client,
-                commands::load(client, &self.model, output).await?.name,
-            ),
+            None => (client, load(client, &self.model, output).await?.name),
         };
         let request = json!({
             "model": model,
@@ -83,12 +80,7 @@ impl Chat {
 impl Conversation<'_> {
     async fn converse(&mut self) -> Result<(), Failure> {
         let opening = self.messages.len();
-        eprintln!(
-            "{}",
-            style("/new starts afresh, and /bye or Ctrl-D leaves.")
-                .for_stderr()
-                .dim()
-        );
+        hint("/new starts afresh, and /bye or Ctrl-D leaves.");
         loop {
             eprint!("{} ", style(">").for_stderr().bold());
             let mut line = String::new();
@@ -123,7 +115,7 @@ impl Conversation<'_> {
     }
 
     async fn whole(&self) -> Result<String, Failure> {
-        let reply: Value = self.client.post(ROUTE, &self.request).await?.json().await?;
+        let reply: Value = self.client.call(ROUTE, &self.request).await?;
         self.output.show(&reply, Value::to_string)?;
         Ok(reply["choices"][0]["message"]["content"]
             .as_str()
@@ -135,7 +127,7 @@ impl Conversation<'_> {
         let mut events = self.client.post(ROUTE, &self.request).await?;
         let (mut stdout, mut answer) = (io::stdout(), String::new());
         let (on_terminal, mut is_reasoning) = (stdout.is_terminal(), false);
-        let ending = loop {
+        let is_cut_off = loop {
             let line = events.line().await?;
             let Some(data) = line.strip_prefix(b"data: ") else {
                 continue;
@@ -154,27 +146,16 @@ impl Conversation<'_> {
             is_reasoning = reasoning.is_some();
             let text = choice["delta"]["content"].as_str().unwrap_or_default();
             answer += text;
-            stdout.write_all(
-                if on_terminal {
-                    plain(text)
-                } else {
-                    text.into()
-                }
-                .as_bytes(),
-            )?;
+            let shown = on_terminal.then(|| plain(text));
+            stdout.write_all(shown.as_deref().unwrap_or(text).as_bytes())?;
             stdout.flush()?;
             if let Some(finish) = choice["finish_reason"].as_str() {
                 break Ok(finish == "length");
             }
         };
         writeln!(stdout)?;
-        if ending? {
-            eprintln!(
-                "{}",
-                style("The answer was cut off by --max-tokens or the model's context.")
-                    .for_stderr()
-                    .dim()
-            );
+        if is_cut_off? {
+            hint("The answer was cut off by --max-tokens or the model's context.");
         }
         Ok(answer)
     }
@@ -182,4 +163,8 @@ impl Conversation<'_> {
 
 fn message(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
+}
+
+fn hint(text: &str) {
+    eprintln!("{}", style(text).for_stderr().dim());
 }

@@ -18,7 +18,8 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::{Failure, access};
+use crate::access;
+use crate::output::Failure;
 
 /// The daemon reports its state at once, even during a load.
 const PROMPT_REPLY: Duration = Duration::from_secs(10);
@@ -65,7 +66,7 @@ impl Client {
             .await
     }
 
-    /// For a route whose silence means that the daemon has hung.
+    /// For a route that always answers at once, unless the daemon has hung.
     pub async fn get_promptly<T: DeserializeOwned>(&self, route: &str) -> Result<T, Failure> {
         let silent =
             |_| Failure::NoDaemon(format!("berthd did not answer within {PROMPT_REPLY:?}"));
@@ -74,12 +75,26 @@ impl Client {
             .map_err(silent)?
     }
 
-    pub async fn post(&self, route: &str, body: &impl Serialize) -> Result<Reply, Failure> {
+    pub async fn post(&self, route: &str, body: &impl Serialize) -> Result<ResponseBody, Failure> {
         let body = serde_json::to_vec(body).map_err(|error| Failure::Refused(error.to_string()))?;
         self.send(Method::POST, route, body).await
     }
 
-    async fn send(&self, method: Method, route: &str, body: Vec<u8>) -> Result<Reply, Failure> {
+    /// Posts to a route that answers with one JSON value.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Failure> {
+        self.post(route, body).await?.json().await
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        route: &str,
+        body: Vec<u8>,
+    ) -> Result<ResponseBody, Failure> {
         let (mut sender, connection) = http1::handshake(TokioIo::new(self.connect().await?))
             .await
             .map_err(cut_off)?;
@@ -93,7 +108,7 @@ impl Client {
             .expect("the routes are valid");
         let response = sender.send_request(request).await.map_err(cut_off)?;
         let succeeded = response.status().is_success();
-        let reply = Reply {
+        let reply = ResponseBody {
             body: response.into_body(),
             unread: Vec::new(),
         };
@@ -135,12 +150,12 @@ fn reason(error: &io::Error) -> String {
 }
 
 /// The body of a response that has begun well.
-pub struct Reply {
+pub struct ResponseBody {
     body: Incoming,
     unread: Vec<u8>,
 }
 
-impl Reply {
+impl ResponseBody {
     pub async fn json<T: DeserializeOwned>(self) -> Result<T, Failure> {
         parse(&self.body.collect().await.map_err(cut_off)?.to_bytes())
     }

@@ -31,12 +31,9 @@ pub fn devices(devices: &[DeviceStatus]) -> String {
         return "No GPU was found, so models run on the host.".into();
     };
     let rows = devices.iter().map(|device| {
-        let size = |bytes| {
-            if device.missing.is_some() {
-                "-".into()
-            } else {
-                size_text(bytes)
-            }
+        let size = |bytes| match device.missing {
+            Some(_) => "-".into(),
+            None => size_text(bytes),
         };
         let about = match &device.missing {
             Some(reason) => format!("missing: {reason}"),

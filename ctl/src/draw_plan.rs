@@ -6,16 +6,16 @@ use console::{Color, style};
 const BAR_CELLS: usize = 48;
 const FREE: char = '·';
 
-/// One kind of bytes. Its letter fills its part of the bar, so that the bar reads without colour.
+/// One kind of bytes. Its letter fills it, so that the bar reads without colour.
 #[derive(Clone)]
-struct Part {
+struct Segment {
     label: &'static str,
     letter: char,
     colour: Color,
     bytes: u64,
 }
 
-fn parts(place: &Place) -> [Part; 5] {
+fn segments(place: &Place) -> [Segment; 5] {
     [
         ("weights", 'W', Color::Green, place.weights),
         ("state", 'S', Color::Yellow, place.state),
@@ -23,7 +23,7 @@ fn parts(place: &Place) -> [Part; 5] {
         ("hot", 'H', Color::Red, place.hot),
         ("cold", 'C', Color::Cyan, place.cold),
     ]
-    .map(|(label, letter, colour, bytes)| Part {
+    .map(|(label, letter, colour, bytes)| Segment {
         label,
         letter,
         colour,
@@ -66,17 +66,19 @@ pub fn places(plan: &Plan) -> String {
     text
 }
 
-/// Every part that has bytes gets a cell, and the other cells are shared out by size.
+/// Every segment that has bytes gets a cell, and the other cells are shared out by size.
 fn bar(place: &Place) -> String {
-    let parts = parts(place).into_iter().filter(|part| part.bytes > 0);
-    let shared = (BAR_CELLS - parts.clone().count()) as f64;
+    let segments = segments(place)
+        .into_iter()
+        .filter(|segment| segment.bytes > 0);
+    let shared = (BAR_CELLS - segments.clone().count()) as f64;
     let whole = place.budget.max(place.sum()) as f64;
     let (mut bar, mut bytes, mut cells) = (String::new(), 0, 0);
-    for (index, part) in parts.enumerate() {
-        bytes += part.bytes;
+    for (index, segment) in segments.enumerate() {
+        bytes += segment.bytes;
         let end = index + 1 + (bytes as f64 / whole * shared).round() as usize;
-        let letters = part.letter.to_string().repeat(end - cells);
-        bar += &style(letters).fg(part.colour).to_string();
+        let letters = segment.letter.to_string().repeat(end - cells);
+        bar += &style(letters).fg(segment.colour).to_string();
         cells = end;
     }
     let free = FREE.to_string().repeat(BAR_CELLS - cells);
@@ -84,12 +86,12 @@ fn bar(place: &Place) -> String {
 }
 
 fn sizes(place: &Place) -> String {
-    let mut sizes: Vec<String> = parts(place)
+    let mut sizes: Vec<String> = segments(place)
         .iter()
-        .filter(|part| part.bytes > 0)
-        .map(|part| {
-            let letter = style(part.letter).fg(part.colour);
-            format!("{letter} {} {}", part.label, size_text(part.bytes))
+        .filter(|segment| segment.bytes > 0)
+        .map(|segment| {
+            let letter = style(segment.letter).fg(segment.colour);
+            format!("{letter} {} {}", segment.label, size_text(segment.bytes))
         })
         .collect();
     let free = place.budget.saturating_sub(place.total);

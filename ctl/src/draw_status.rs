@@ -1,7 +1,7 @@
 //! Draws `ctl status`: the models, the machine's memory, and each loaded model's plan.
 
 use berth_api::control::Reloaded;
-use berth_api::{ModelState, ModelStatus, Status, size_text};
+use berth_api::{ModelState, ModelStatus, Status, StoredModel, size_text};
 use console::style;
 
 use crate::draw_plan;
@@ -34,6 +34,13 @@ pub fn loaded(model: &ModelStatus) -> String {
     )
 }
 
+pub fn pulled(model: &StoredModel) -> String {
+    let (name, quant, size) = (&model.name, &model.quant, size_text(model.bytes));
+    plain(&format!(
+        "Pulled {name} ({quant}, {size}). Try it: ctl chat {name}"
+    ))
+}
+
 pub fn reloaded(Reloaded { changes, earlier }: &Reloaded) -> String {
     let earlier = earlier.iter().map(|change| format!("Earlier: {change}"));
     let lines: Vec<_> = earlier.chain(changes.iter().cloned()).collect();
@@ -59,13 +66,7 @@ fn models(models: &[ModelStatus]) -> String {
         return format!("{NO_MODELS}\n");
     }
     let rows = models.iter().map(|model| {
-        let of_worker = |text: String| {
-            if model.pid.is_some() {
-                text
-            } else {
-                "-".into()
-            }
-        };
+        let of_worker = |text: String| model.pid.map_or("-".into(), |_| text);
         let progress = model
             .progress
             .map(|share| format!(" {:.0}%", share * 100.0));
@@ -90,17 +91,11 @@ fn models(models: &[ModelStatus]) -> String {
     )
 }
 
-fn memory(
-    Status {
-        devices, host, pin, ..
-    }: &Status,
-) -> String {
+fn memory(status: &Status) -> String {
+    let (devices, host, pin) = (&status.devices, status.host, &status.pin);
     let row = |name: &str, used: u64, of: u64, remark: String| {
-        [
-            name.into(),
-            bar(used, of),
-            format!("{} of {}{remark}", size_text(used), size_text(of)),
-        ]
+        let sizes = format!("{} of {}{remark}", size_text(used), size_text(of));
+        [name.into(), bar(used, of), sizes]
     };
     let devices = devices.iter().map(|device| match &device.missing {
         Some(reason) => [
@@ -111,12 +106,8 @@ fn memory(
         None => row(&device.name, device.booked, device.budget, String::new()),
     });
     let host = row("host", host.booked, host.budget, String::new());
-    let pinned = row(
-        "pinned",
-        pin.used,
-        pin.cap,
-        format!(", peak {}", size_text(pin.peak)),
-    );
+    let peak = format!(", peak {}", size_text(pin.peak));
+    let pinned = row("pinned", pin.used, pin.cap, peak);
     let notes: String = pin.notes.iter().map(|note| warning(note)).collect();
     table(["MEMORY", "", ""], devices.chain([host, pinned])) + &notes
 }
@@ -138,11 +129,11 @@ fn details(model: &ModelStatus) -> Option<String> {
     };
     let mut text = format!("{}: context {}", style(&model.name).bold(), plan.context);
     if let Some(reason) = &model.reason {
-        let link = match model.state {
+        let conjunction = match model.state {
             ModelState::Ready => "but",
             _ => "because",
         };
-        text += &format!("; {} {link} {}", model.state, plain(reason));
+        text += &format!("; {} {conjunction} {}", model.state, plain(reason));
     }
     text += &format!("\n{}", draw_plan::places(plan));
     if model.lease > 0 {

@@ -1,97 +1,25 @@
 //! Controls `berthd` through its control socket.
 
 mod access;
+mod arguments;
 mod chat;
 mod client;
 mod commands;
 mod draw_lists;
 mod draw_plan;
 mod draw_status;
+mod load;
 mod output;
 mod progress;
 
-use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use berth_api::control::Context;
-use clap::{Parser, Subcommand};
+use clap::Parser;
 
+use crate::arguments::Arguments;
 use crate::client::Client;
-use crate::output::Output;
-
-/// Controls berthd.
-#[derive(Parser)]
-#[command(
-    version,
-    after_help = "Exit codes: 0 done, 1 refused or failed, 2 wrong usage, 3 no daemon answers."
-)]
-struct Arguments {
-    /// The folder of berthd's sockets [default: your own daemon's, else /run/berth]
-    #[arg(long, global = true, env = "BERTH_RUN_DIR", value_name = "FOLDER")]
-    run_dir: Option<PathBuf>,
-    /// Print JSON, with every size in bytes
-    #[arg(long, global = true)]
-    json: bool,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Show models, devices, memory and pinned bytes
-    Status,
-    /// Load a model, and wait until it is ready
-    Load {
-        /// A configured or pulled name, or the path of a GGUF file
-        model: String,
-    },
-    /// Let a model finish its requests, and free its memory
-    Unload { model: String },
-    /// Show where a model would go and why, without loading it
-    Plan {
-        /// A configured or pulled name, or the path of a GGUF file
-        model: String,
-        /// Plan for the hardware that this file describes
-        #[arg(long, value_name = "RIG.toml")]
-        machine: Option<PathBuf>,
-        /// Tokens, or "max" for the largest context that fits
-        #[arg(long, value_name = "N|max")]
-        context: Option<Context>,
-    },
-    /// Fetch a model from Hugging Face
-    Pull {
-        #[arg(value_name = "REPO[:QUANT]")]
-        source: String,
-        /// What to call it [default: after the repository]
-        #[arg(long)]
-        name: Option<String>,
-    },
-    /// Get one answer, or hold a conversation
-    Chat(chat::Chat),
-    /// List the models
-    #[command(alias = "ls")]
-    List,
-    /// Delete a pulled model
-    Rm { name: String },
-    /// List the devices, with the ids that a config takes
-    Devices,
-    /// Read the config again
-    Reload,
-    /// Write the man pages and shell completions
-    #[command(hide = true)]
-    Manuals { folder: PathBuf },
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{0}")]
-    Refused(String),
-    #[error("{0}")]
-    NoDaemon(String),
-    #[error(transparent)]
-    Terminal(#[from] io::Error),
-}
+use crate::output::{Failure, Output};
 
 fn main() -> ExitCode {
     let Arguments {
@@ -112,11 +40,10 @@ fn main() -> ExitCode {
         Err(Failure::Terminal(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(failure) => {
             output.failure(&failure.to_string());
-            ExitCode::from(if matches!(failure, Failure::NoDaemon(_)) {
-                3
-            } else {
-                1
-            })
+            match failure {
+                Failure::NoDaemon(_) => ExitCode::from(3),
+                _ => ExitCode::FAILURE,
+            }
         }
     }
 }

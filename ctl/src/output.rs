@@ -6,6 +6,17 @@ use console::{Alignment, measure_text_width, pad_str, style};
 use serde::Serialize;
 use serde_json::json;
 
+/// Why a command fails, which decides the exit code.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    NoDaemon(String),
+    #[error(transparent)]
+    Terminal(#[from] io::Error),
+}
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -13,7 +24,11 @@ pub struct Output {
 
 impl Output {
     /// Prints a command's result, as JSON or as `draw` has it.
-    pub fn show<T: Serialize>(self, result: &T, draw: impl FnOnce(&T) -> String) -> io::Result<()> {
+    pub fn show<T: Serialize + ?Sized>(
+        self,
+        result: &T,
+        draw: impl FnOnce(&T) -> String,
+    ) -> io::Result<()> {
         let text = if self.json {
             serde_json::to_string_pretty(result)?
         } else {
@@ -25,18 +40,11 @@ impl Output {
     /// A program that asked for JSON gets the failure as JSON too.
     pub fn failure(self, message: &str) {
         if self.json {
-            let _ = writeln!(
-                io::stdout(),
-                "{}",
-                json!({ "error": { "message": message } })
-            );
+            let body = json!({ "error": { "message": message } });
+            let _ = writeln!(io::stdout(), "{body}");
         }
-        let _ = writeln!(
-            io::stderr(),
-            "{} {}",
-            style("error:").for_stderr().red().bold(),
-            plain(message)
-        );
+        let label = style("error:").for_stderr().red().bold();
+        let _ = writeln!(io::stderr(), "{label} {}", plain(message));
     }
 }
 

@@ -25,8 +25,8 @@ impl Progress {
 
     pub fn load(&mut self, model: &str, progress: LoadProgress) {
         match progress {
-            LoadProgress::Waiting(reason) => self.show(reason, SPINNER, 0, 0),
-            LoadProgress::Planning => self.show(format!("planning {model}"), SPINNER, 0, 0),
+            LoadProgress::Waiting(reason) => self.waiting(reason),
+            LoadProgress::Planning => self.waiting(format!("planning {model}")),
             LoadProgress::Loading(share) => self.show(
                 format!("loading {model}"),
                 SHARE,
