@@ -1,4 +1,4 @@
-// A stand-in for NVIDIA's driver, with the calls that berth makes. Device memory is host memory.
+// A mock of NVIDIA's driver, with the calls that berth makes. Device memory is host memory.
 // It refuses what a driver may refuse, and what would go wrong unseen on a real one.
 //
 // Its settings are numbers in the environment:
@@ -106,7 +106,7 @@ static struct registration *overlapping(uintptr_t start, uintptr_t end) {
 
 static bool claims_read_only(int device) { return setting("CLAIM_READ_ONLY", 0) >> device & 1; }
 
-void stand_in_counts(struct counts *to) {
+void mock_counts(struct counts *to) {
     pthread_mutex_lock(&lock);
     *to = counts;
     leave(0);

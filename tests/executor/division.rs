@@ -25,7 +25,7 @@ fn random_division(
         if random.random_bool(0.7) {
             device.hot_cache = random.random_range(0..model.expert_bytes / 2);
         }
-        // Enough for one expert's tokens, but not for a whole batch, which then takes rounds.
+        // Enough for one expert's tokens, but not for a whole batch, which then takes several batches.
         if random.random_bool(0.5) {
             device.scratch = MIB;
         }
@@ -62,22 +62,22 @@ fn any_division_is_exact(spec: Spec) {
         let placement = random_division(&model, &lent, dense, &mut random);
         let mut load = load(&model.path, &placement);
         load.spec.settings.mmap = random.random_bool(0.75);
-        let (mut loaded, mut regions) = (start(&load), Vec::<Vec<u64>>::new());
+        let (mut loaded, mut subgraphs) = (start(&load), Vec::<Vec<u64>>::new());
         let logits = script.run(&mut loaded, |loaded| {
             let layers = loaded.executor().take_traffic();
-            regions.push(layers.iter().map(|layer| layer.regions).collect());
+            subgraphs.push(layers.iter().map(|layer| layer.subgraphs).collect());
             streamed += layers.iter().map(|layer| layer.streamed).sum::<u64>();
         });
         assert_identical(&logits, &plain, &placement);
         hits += loaded.executor().counts().hits;
 
-        // Each layer is one region. The first step wants no logits, so it may skip the last layer.
+        // Each layer is one subgraph. The first step wants no logits, so it may skip the last layer.
         let whole: usize = placement
             .devices
             .iter()
             .map(|device| device.expert_layers.len())
             .sum();
-        for step in &regions[1..] {
+        for step in &subgraphs[1..] {
             assert_eq!(*step, vec![1; model.spec.layers as usize - whole]);
         }
     }

@@ -4,6 +4,7 @@ mod churn;
 mod division;
 mod families;
 mod granite;
+mod guard;
 mod kernels;
 mod policies;
 mod rig;

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use berth_experts::{Cache, Heat, Pool};
+use berth_experts::{CachePool, ExpertCache, Heat};
 use berth_ggml::{Batch, Template, Token};
 use berth_protocol::HostKernels;
 use berth_scheduler::Memory;
-use berth_tests::prompts::{UNSEEN, WARM_UP};
+use berth_tests::prompts::{ANSWER_LENGTHS, UNSEEN, WARM_UP};
 use berth_tests::{GRANITE, real_model};
 
 use crate::rig::{Steps, chat_prompt, kind_of, load, placement, start};
@@ -14,7 +14,6 @@ use crate::rig::{Steps, chat_prompt, kind_of, load, placement, start};
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
 const USED: usize = 8;
-const ANSWER_LENGTHS: [usize; 2] = [96, 256];
 
 /// One step's regions: each layer, with its tokens' experts.
 type Step = Vec<(usize, Vec<usize>)>;
@@ -74,14 +73,14 @@ struct Tally {
 
 /// An upload starts after one step and is in use after the next, as when it is as slow as a token.
 fn berth([warm_up, measured]: &[Vec<Step>; 2], slots: usize) -> Tally {
-    let pool = Pool {
+    let pool = CachePool {
         slots,
         layers: (0..LAYERS).collect(),
-        home_layers: Vec::new(),
+        local_layers: Vec::new(),
     };
     let (mut heat, mut cache) = (
         Heat::new(LAYERS, EXPERTS),
-        Cache::new(&[pool], LAYERS, EXPERTS),
+        ExpertCache::new(&[pool], LAYERS, EXPERTS),
     );
     cache
         .fill(&heat.scores())

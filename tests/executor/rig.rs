@@ -1,4 +1,4 @@
-//! Loads a model under a placement that a test has made by hand, and runs steps on it.
+//! Loads a model under a placement that a test has written out, and runs steps on it.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

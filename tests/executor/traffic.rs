@@ -40,12 +40,12 @@ fn decode(
 }
 
 #[test]
-fn when_every_expert_is_at_home_only_the_ids_cross_with_one_wait() {
+fn when_every_expert_is_on_the_dense_device_only_the_ids_cross_with_one_wait() {
     for (traffic, _) in decode(|model, gpu| gpu.hot_cache = 2 * model.expert_bytes).1 {
         assert_eq!(
             traffic,
             Traffic {
-                regions: 1,
+                subgraphs: 1,
                 waits: 1,
                 bytes_to_host: IDS,
                 bytes_to_devices: IDS,
@@ -72,7 +72,7 @@ fn a_miss_adds_one_wait_the_input_and_its_own_row() {
         let missed = misses.min(1);
         // Neither wait is for the device's experts, so the host computes its own meanwhile.
         let expected = Traffic {
-            regions: 1,
+            subgraphs: 1,
             waits: 1 + missed,
             bytes_to_host: IDS + missed * row,
             bytes_to_devices: IDS + misses * row,

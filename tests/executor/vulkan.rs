@@ -29,19 +29,19 @@ fn gpu(dense_layers: u32) -> DevicePlacement {
 struct Run {
     logits: Vec<u32>,
     /// For each step, each layer's chosen experts.
-    routes: Vec<Vec<(usize, Vec<usize>)>>,
+    routing: Vec<Vec<(usize, Vec<usize>)>>,
     counts: CacheCounts,
     streamed: u64,
 }
 
 fn run(model: &Generated, devices: Vec<DevicePlacement>) -> Run {
     let placement = placement(model.places(), devices);
-    let (mut loaded, mut routes) = (start(&load(&model.path, &placement)), Vec::new());
+    let (mut loaded, mut routing) = (start(&load(&model.path, &placement)), Vec::new());
     loaded.executor().take_trace();
-    let logits = script().run(&mut loaded, |it| routes.push(it.executor().take_trace()));
+    let logits = script().run(&mut loaded, |it| routing.push(it.executor().take_trace()));
     Run {
         logits,
-        routes,
+        routing,
         counts: loaded.executor().counts(),
         streamed: streamed(&loaded),
     }
@@ -54,7 +54,8 @@ fn routed_alike(model: &Generated, runs: [&Run; 2]) -> Vec<bool> {
     let used = model.spec.experts_used as usize;
     for (step, (sequences, ..)) in script().0.into_iter().enumerate() {
         let mut parted = parted_for_good.clone();
-        for ((layer, ours), (_, theirs)) in runs[0].routes[step].iter().zip(&runs[1].routes[step]) {
+        for ((layer, ours), (_, theirs)) in runs[0].routing[step].iter().zip(&runs[1].routing[step])
+        {
             let tokens_each = ours.len() / used / sequences.len();
             for (token, (ours, theirs)) in ours.chunks(used).zip(theirs.chunks(used)).enumerate() {
                 if !ours.iter().all(|expert| theirs.contains(expert)) {

@@ -1,4 +1,5 @@
-//! Where the executor describes tensors of its own. Each handle is stored beside its arena.
+//! A `ggml_context` for the executor's own tensors and graphs. Whoever keeps one of its tensors
+//! keeps the arena beside it.
 
 use std::ptr::NonNull;
 
@@ -30,18 +31,11 @@ impl Arena {
         self.0.as_ptr()
     }
 
-    pub(crate) fn tensor(&self, kind: sys::ggml_type, [a, b, c]: [usize; 3]) -> Tensor {
+    pub(crate) fn tensor(&self, kind: sys::ggml_type, shape: [usize; 3]) -> Tensor {
+        let [a, b, c] = shape.map(|size| size as i64);
         // SAFETY: the arena is live, and aborts when it is full.
-        unsafe {
-            Tensor::from_raw(sys::ggml_new_tensor_3d(
-                self.raw(),
-                kind,
-                a as i64,
-                b as i64,
-                c as i64,
-            ))
-        }
-        .expect("ggml aborts rather than return null")
+        unsafe { Tensor::from_raw(sys::ggml_new_tensor_3d(self.raw(), kind, a, b, c)) }
+            .expect("ggml aborts rather than return null")
     }
 
     /// A tensor that is the result of `op` on `sources`.
@@ -65,49 +59,28 @@ impl Arena {
     }
 
     /// `of`, which has memory, in another shape of the same number of values.
-    pub(crate) fn reshape(&self, of: Tensor, [a, b, c]: [usize; 3]) -> Tensor {
+    pub(crate) fn reshape(&self, of: Tensor, shape: [usize; 3]) -> Tensor {
+        let [a, b, c] = shape.map(|size| size as i64);
         // SAFETY: the arena and the tensor are live; ggml checks the shape.
-        unsafe {
-            Self::viewing(sys::ggml_reshape_3d(
-                self.raw(),
-                of.raw(),
-                a as i64,
-                b as i64,
-                c as i64,
-            ))
-        }
+        unsafe { Self::viewing(sys::ggml_reshape_3d(self.raw(), of.raw(), a, b, c)) }
     }
 
     /// `width` values of each row of `of`, which has memory, from `offset` bytes into the row.
     pub(crate) fn columns(&self, of: Tensor, width: usize, offset: usize) -> Tensor {
-        let info = of.info();
+        let ([_, ne1, ne2, _], [_, nb1, nb2, _]) = (of.info().ne, of.info().nb);
+        let ne0 = width as i64;
         // SAFETY: the arena and the tensor are live; ggml checks the bounds.
         unsafe {
-            let (rows, planes) = (info.ne[1], info.ne[2]);
-            Self::viewing(sys::ggml_view_3d(
-                self.raw(),
-                of.raw(),
-                width as i64,
-                rows,
-                planes,
-                info.nb[1],
-                info.nb[2],
-                offset,
-            ))
+            let view = sys::ggml_view_3d(self.raw(), of.raw(), ne0, ne1, ne2, nb1, nb2, offset);
+            Self::viewing(view)
         }
     }
 
     /// The operation that writes each of `rows` into `target`, which has memory, at its index.
     pub(crate) fn scatter(&self, target: Tensor, rows: Tensor, indices: Tensor) -> Tensor {
+        let [target, rows, indices] = [target, rows, indices].map(Tensor::raw);
         // SAFETY: the arena and the tensors are live; ggml checks the shapes.
-        unsafe {
-            Self::viewing(sys::ggml_set_rows(
-                self.raw(),
-                target.raw(),
-                rows.raw(),
-                indices.raw(),
-            ))
-        }
+        unsafe { Self::viewing(sys::ggml_set_rows(self.raw(), target, rows, indices)) }
     }
 
     /// # Safety

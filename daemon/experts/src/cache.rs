@@ -1,30 +1,30 @@
-//! Decides which experts the hot pools hold. It moves no byte itself.
+//! The hot cache's policy: which expert each slot holds. It moves no byte itself.
 
 /// One upload is earned by this many uses, which keeps uploads a small part of memory traffic.
 const USES_PER_UPLOAD: f32 = 56.0;
 /// Uploads that can be saved up, as during a long prompt.
-const MOST_SAVED: f32 = 256.0;
+const MAX_CREDIT: f32 = 256.0;
 /// Their slots serve nobody meanwhile.
-const MOST_UNDER_WAY: usize = 16;
+const MAX_IN_FLIGHT: usize = 16;
 /// An expert must be this much hotter than the one that it replaces, and by a margin, given as a
-/// share of the mean score.
+/// fraction of the mean score.
 const CLEARLY_HOTTER: f32 = 1.1;
 const MARGIN: f32 = 0.1;
-/// How much dearer a slot counts on a device other than the one that runs the expert's layer.
-const AWAY_PENALTY: f32 = 1.25;
+/// How much less a slot is preferred when it is not on the dense device of the expert's layer.
+const REMOTE_PENALTY: f32 = 1.25;
 
-/// Slots that several layers share.
+/// The slots of one hot slot buffer, which several layers share.
 #[derive(Clone, Debug, Default)]
-pub struct Pool {
+pub struct CachePool {
     pub slots: usize,
     pub layers: Vec<usize>,
-    /// Those of `layers` whose dense part runs on the same device.
-    pub home_layers: Vec<usize>,
+    /// Those of `layers` whose dense device is this one.
+    pub local_layers: Vec<usize>,
 }
 
 /// An upload to be made. Experts are numbered over all layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Move {
+pub struct Upload {
     pub expert: usize,
     pub pool: usize,
     pub slot: usize,
@@ -38,35 +38,35 @@ enum Residence {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Slot {
+enum SlotState {
     Free,
     Filling,
     Holds(usize),
 }
 
 #[derive(Debug)]
-pub struct Cache {
+pub struct ExpertCache {
     /// In each layer.
     experts: usize,
-    /// For each layer, its pools and whether each is at home; those at home come first.
+    /// For each layer, its pools and whether each is on its dense device; those come first.
     pools_of: Vec<Vec<(usize, bool)>>,
-    slots: Vec<Vec<Slot>>,
+    slots: Vec<Vec<SlotState>>,
     residences: Vec<Residence>,
-    earned: f32,
-    under_way: usize,
+    credit: f32,
+    in_flight: usize,
 }
 
-impl Cache {
-    pub fn new(pools: &[Pool], layers: usize, experts: usize) -> Self {
+impl ExpertCache {
+    pub fn new(pools: &[CachePool], layers: usize, experts: usize) -> Self {
         let pools_of = |layer: usize| {
             let serving = pools
                 .iter()
                 .enumerate()
                 .filter(|(_, pool)| pool.layers.contains(&layer));
             let mut serving: Vec<_> = serving
-                .map(|(index, pool)| (index, pool.home_layers.contains(&layer)))
+                .map(|(index, pool)| (index, pool.local_layers.contains(&layer)))
                 .collect();
-            serving.sort_by_key(|&(_, at_home)| !at_home);
+            serving.sort_by_key(|&(_, is_local)| !is_local);
             serving
         };
         Self {
@@ -74,11 +74,11 @@ impl Cache {
             pools_of: (0..layers).map(pools_of).collect(),
             slots: pools
                 .iter()
-                .map(|pool| vec![Slot::Free; pool.slots])
+                .map(|pool| vec![SlotState::Free; pool.slots])
                 .collect(),
             residences: vec![Residence::Absent; layers * experts],
-            earned: 0.0,
-            under_way: 0,
+            credit: 0.0,
+            in_flight: 0,
         }
     }
 
@@ -91,7 +91,7 @@ impl Cache {
     }
 
     /// The uploads that fill an empty cache: hottest first, and among equals each layer in turn.
-    pub fn fill(&mut self, scores: &[f32]) -> Vec<Move> {
+    pub fn fill(&mut self, scores: &[f32]) -> Vec<Upload> {
         let mut order: Vec<usize> = (0..scores.len()).collect();
         order.sort_by(|&a, &b| {
             scores[b]
@@ -99,7 +99,7 @@ impl Cache {
                 .then((a % self.experts).cmp(&(b % self.experts)))
         });
         let mut taken = vec![0; self.slots.len()];
-        let mut moves = Vec::new();
+        let mut uploads = Vec::new();
         for expert in order {
             // The emptiest, so that a layer's experts are spread and its devices work side by side.
             let fullness = |pool: usize| taken[pool] as f32 / self.slots[pool].len() as f32;
@@ -109,7 +109,7 @@ impl Cache {
             if let Some(&(pool, _)) =
                 open.min_by(|a, b| b.1.cmp(&a.1).then(fullness(a.0).total_cmp(&fullness(b.0))))
             {
-                moves.push(self.begin(Move {
+                uploads.push(self.begin(Upload {
                     expert,
                     pool,
                     slot: taken[pool],
@@ -117,85 +117,93 @@ impl Cache {
                 taken[pool] += 1;
             }
         }
-        moves
+        uploads
     }
 
     /// The uploads to start after a step with this many uses. The experts that they replace are
     /// gone from now on, so no graph may be running.
-    pub fn replace(&mut self, scores: &[f32], uses: u64) -> Vec<Move> {
-        self.earned = (self.earned + uses as f32 / USES_PER_UPLOAD).min(MOST_SAVED);
-        let allowed = (self.earned as usize).min(MOST_UNDER_WAY.saturating_sub(self.under_way));
+    pub fn replace(&mut self, scores: &[f32], uses: u64) -> Vec<Upload> {
+        self.credit = (self.credit + uses as f32 / USES_PER_UPLOAD).min(MAX_CREDIT);
+        let allowed = (self.credit as usize).min(MAX_IN_FLIGHT.saturating_sub(self.in_flight));
         if allowed == 0 || self.slots.is_empty() {
             return Vec::new();
         }
         let margin = MARGIN * scores.iter().sum::<f32>() / scores.len() as f32;
-        // For each pool, the price of its cheapest slots, cheapest last.
-        let mut offers: Vec<Vec<(f32, usize)>> = (self.slots.iter())
+        // For each pool, its coldest slots with the score that takes each, coldest last.
+        let mut victims: Vec<Vec<(f32, usize)>> = (self.slots.iter())
             .map(|slots| {
-                let offers = slots
+                let open = slots
                     .iter()
                     .enumerate()
                     .filter_map(|(index, slot)| match slot {
-                        Slot::Free => Some((0.0, index)),
-                        Slot::Filling => None,
-                        Slot::Holds(expert) => {
+                        SlotState::Free => Some((0.0, index)),
+                        SlotState::Filling => None,
+                        SlotState::Holds(expert) => {
                             Some((scores[*expert] * CLEARLY_HOTTER + margin, index))
                         }
                     });
-                lowest(offers.collect(), allowed)
+                lowest(open.collect(), allowed)
             })
             .collect();
-        let outbids = |expert: usize, offers: &[Vec<(f32, usize)>], pools: &[(usize, bool)]| {
-            let affordable = pools.iter().filter_map(|&(pool, at_home)| {
-                let price = offers[pool]
+        let best_pool = |expert: usize, victims: &[Vec<(f32, usize)>], pools: &[(usize, bool)]| {
+            let beaten = pools.iter().filter_map(|&(pool, is_local)| {
+                let threshold = victims[pool]
                     .last()
-                    .filter(|(price, _)| *price < scores[expert])?
+                    .filter(|(threshold, _)| *threshold < scores[expert])?
                     .0;
-                Some((if at_home { price } else { price * AWAY_PENALTY }, pool))
+                Some((
+                    if is_local {
+                        threshold
+                    } else {
+                        threshold * REMOTE_PENALTY
+                    },
+                    pool,
+                ))
             });
-            affordable
+            beaten
                 .min_by(|a, b| a.0.total_cmp(&b.0))
                 .map(|(_, pool)| pool)
         };
-        let bidders = (0..scores.len()).filter(|&expert| {
+        let candidates = (0..scores.len()).filter(|&expert| {
             self.residences[expert] == Residence::Absent
-                && outbids(expert, &offers, &self.pools_of[expert / self.experts]).is_some()
+                && best_pool(expert, &victims, &self.pools_of[expert / self.experts]).is_some()
         });
-        let bidders = lowest(
-            bidders.map(|expert| (-scores[expert], expert)).collect(),
+        let candidates = lowest(
+            candidates.map(|expert| (-scores[expert], expert)).collect(),
             allowed,
         );
 
-        let mut moves = Vec::new();
-        for (_, expert) in bidders.into_iter().rev() {
-            if let Some(pool) = outbids(expert, &offers, &self.pools_of[expert / self.experts])
-                && let Some((_, slot)) = offers[pool].pop()
+        let mut uploads = Vec::new();
+        for (_, expert) in candidates.into_iter().rev() {
+            if let Some(pool) = best_pool(expert, &victims, &self.pools_of[expert / self.experts])
+                && let Some((_, slot)) = victims[pool].pop()
             {
-                moves.push(self.begin(Move { expert, pool, slot }));
+                uploads.push(self.begin(Upload { expert, pool, slot }));
             }
         }
-        self.earned -= moves.len() as f32;
-        moves
+        self.credit -= uploads.len() as f32;
+        uploads
     }
 
-    fn begin(&mut self, upload: Move) -> Move {
-        if let Slot::Holds(evicted) =
-            std::mem::replace(&mut self.slots[upload.pool][upload.slot], Slot::Filling)
-        {
+    fn begin(&mut self, upload: Upload) -> Upload {
+        if let SlotState::Holds(evicted) = std::mem::replace(
+            &mut self.slots[upload.pool][upload.slot],
+            SlotState::Filling,
+        ) {
             self.residences[evicted] = Residence::Absent;
         }
         self.residences[upload.expert] = Residence::Arriving;
-        self.under_way += 1;
+        self.in_flight += 1;
         upload
     }
 
     /// Ends an upload. Only a whole one puts its slot into use.
-    pub fn finish(&mut self, Move { expert, pool, slot }: Move, whole: bool) {
-        self.under_way -= 1;
-        (self.slots[pool][slot], self.residences[expert]) = if whole {
-            (Slot::Holds(expert), Residence::Present { pool, slot })
+    pub fn finish(&mut self, Upload { expert, pool, slot }: Upload, is_whole: bool) {
+        self.in_flight -= 1;
+        (self.slots[pool][slot], self.residences[expert]) = if is_whole {
+            (SlotState::Holds(expert), Residence::Present { pool, slot })
         } else {
-            (Slot::Free, Residence::Absent)
+            (SlotState::Free, Residence::Absent)
         };
     }
 }
@@ -218,8 +226,8 @@ mod tests {
 
     use super::*;
 
-    fn filled(pools: &[Pool], layers: usize, scores: &[f32]) -> Cache {
-        let mut cache = Cache::new(pools, layers, scores.len() / layers);
+    fn filled(pools: &[CachePool], layers: usize, scores: &[f32]) -> ExpertCache {
+        let mut cache = ExpertCache::new(pools, layers, scores.len() / layers);
         cache
             .fill(scores)
             .into_iter()
@@ -227,16 +235,16 @@ mod tests {
         cache
     }
 
-    fn pool(slots: usize, layers: &[usize], home_layers: &[usize]) -> Pool {
-        Pool {
+    fn pool(slots: usize, layers: &[usize], local_layers: &[usize]) -> CachePool {
+        CachePool {
             slots,
             layers: layers.to_vec(),
-            home_layers: home_layers.to_vec(),
+            local_layers: local_layers.to_vec(),
         }
     }
 
     #[test]
-    fn slots_go_to_the_hottest_of_any_layer_and_at_home_where_they_can() {
+    fn slots_go_to_the_hottest_of_any_layer_and_on_the_dense_device_where_they_can() {
         let cache = filled(
             &[pool(1, &[0, 1], &[0]), pool(2, &[0, 1], &[1])],
             2,
@@ -253,7 +261,7 @@ mod tests {
         let mut cache = filled(&[pool(1, &[0], &[0])], 1, &[0.5, 0.1]);
         assert_eq!(cache.replace(&[0.1, 0.9], 1), []);
         assert_eq!(cache.replace(&[0.5, 0.52], 1000), []);
-        let upload = Move {
+        let upload = Upload {
             expert: 1,
             pool: 0,
             slot: 0,
@@ -273,29 +281,29 @@ mod tests {
                 pool(5, &[0, 1, 2], &[]),
                 pool(1, &[1], &[1]),
             ];
-            let mut cache = Cache::new(&pools, 3, 8);
+            let mut cache = ExpertCache::new(&pools, 3, 8);
             let mut contents = pools.each_ref().map(|pool| vec![None; pool.slots]);
-            let mut under_way = cache.fill(&[0.0; 24]);
+            let mut in_flight = cache.fill(&[0.0; 24]);
             let mut started = 0;
             for step in 1..=200 {
-                while !under_way.is_empty() && random.random_bool(0.6) {
-                    let (upload, whole) = (
-                        under_way.swap_remove(random.random_range(0..under_way.len())),
+                while !in_flight.is_empty() && random.random_bool(0.6) {
+                    let (upload, is_whole) = (
+                        in_flight.swap_remove(random.random_range(0..in_flight.len())),
                         random.random_bool(0.8),
                     );
-                    contents[upload.pool][upload.slot] = whole.then_some(upload.expert);
-                    cache.finish(upload, whole);
+                    contents[upload.pool][upload.slot] = is_whole.then_some(upload.expert);
+                    cache.finish(upload, is_whole);
                 }
                 let scores: Vec<f32> = (0..24).map(|_| random.random()).collect();
                 for upload in cache.replace(&scores, 100) {
                     assert!(pools[upload.pool].layers.contains(&(upload.expert / 8)));
                     assert!(
-                        under_way
+                        in_flight
                             .iter()
                             .all(|other| (other.pool, other.slot) != (upload.pool, upload.slot))
                     );
                     contents[upload.pool][upload.slot] = None;
-                    under_way.push(upload);
+                    in_flight.push(upload);
                     started += 1;
                 }
                 assert!(started as f32 <= step as f32 * 100.0 / USES_PER_UPLOAD);

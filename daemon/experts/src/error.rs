@@ -1,3 +1,5 @@
+//! This crate's error.
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

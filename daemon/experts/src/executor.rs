@@ -1,4 +1,4 @@
-//! Sets the executor up for a loaded model, and tends its cache between steps.
+//! Sets the executor up for a loaded model, and updates its cache between steps.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,28 +9,28 @@ use std::time::{Duration, Instant};
 use berth_api::CacheCounts;
 use berth_ggml::{Backend, Device, Model, Tensor};
 use berth_kernels::Kernels;
-use berth_pin::{Backing, PinSetup, Pins, Registrar};
+use berth_pin::{Backing, CudaRegistry, PinSetup, Pins};
 use berth_scheduler::StepKind;
 
 use crate::Result;
 use crate::adapter::Adapters;
-use crate::bank::Bank;
-use crate::cache::Move;
-use crate::dispatch::{Buffers, Dispatcher};
+use crate::allocation::{Allocation, ExpertBytes, PlacedDevice};
+use crate::cache::Upload;
+use crate::device_queue::{DeviceQueue, Traffic};
+use crate::dispatch::Dispatcher;
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
-use crate::layout::{Blueprint, Held, Layout, Site};
-use crate::pin_thread::{self, Message, PinControl, PinInbox, PinThread, Snapshot};
-use crate::station::{Station, Traffic};
+use crate::pin_thread::{Message, PinControl, PinInbox, PinThread, set_pin_order};
+use crate::slot_buffer::SlotBuffer;
 use crate::stream::{Stream, Streaming};
-use crate::weights::{self, Weights};
+use crate::weights::{self, ExpertLayout, ExpertWeights};
 
 /// How often the pins and the saved heat catch up while a model is busy.
-const FOLLOW_EVERY: Duration = Duration::from_secs(2);
+const SEND_HEAT_EVERY: Duration = Duration::from_secs(2);
 
-pub struct Options<'p> {
+pub struct ExecutorOptions<'p> {
     /// Every device that runs dense layers has to be among them.
-    pub sites: Vec<Site<'p>>,
+    pub devices: Vec<PlacedDevice<'p>>,
     pub threads: u32,
     pub host_scratch: u64,
     /// How many experts a token uses in each layer.
@@ -47,164 +47,129 @@ pub struct Executor {
     adapters: Adapters,
     pins: PinControl,
     pin_thread: Option<JoinHandle<()>>,
-    uploaded: Receiver<(Move, bool)>,
-    held: Held,
-    uses_followed: u64,
-    followed_at: Instant,
+    uploaded: Receiver<(Upload, bool)>,
+    expert_bytes: ExpertBytes,
+    /// When the heat last went to the pin thread, and the count of uses then.
+    heat_sent: (Instant, u64),
     /// The pins and the dispatcher point into its weights.
     _model: Arc<Model>,
 }
 
 impl Executor {
     /// Fills the devices. The experts are then pinned in the background, as far as the lease allows.
-    /// `progress` gets the share done, from 0 to 1.
+    /// `progress` gets the fraction done, from 0 to 1.
     pub fn start(
         adapters: Adapters,
         model: &Arc<Model>,
-        options: Options,
+        options: ExecutorOptions,
         progress: &mut dyn FnMut(f32),
     ) -> Result<Self> {
-        let (shared, sites) = (adapters.0, &options.sites);
-        let weights = Weights::find(model, shared.weights_type)?;
+        let (shared, devices) = (adapters.0, &options.devices);
+        // A second would free the slots that the first one's pin thread writes to.
+        assert!(shared.state().dispatcher.is_none(), "one executor a model");
+        let weights = ExpertWeights::find(model, shared.weights_type)?;
         let numbers: Vec<u32> = weights.layers.iter().map(|layer| layer.number).collect();
-        let (file, heat) = match options.heat_file.as_ref().filter(|_| !numbers.is_empty()) {
+        let (heat_file, heat) = match options.heat_file.as_ref().filter(|_| !numbers.is_empty()) {
             Some(path) => {
                 let (file, heat) = HeatFile::open(path, numbers, weights.experts);
                 (Some(file), heat)
             }
             None => (None, Heat::new(numbers.len(), weights.experts)),
         };
-        let mut layout = Layout::new(&weights, sites, adapters, &heat)?;
+        let allocation = Allocation::new(&weights, devices, adapters, &heat)?;
 
-        let station = |&(share, device): &Site| {
-            Station::new(&share.name, device, shared.queue(device)?, share.scratch)
+        let queue = |&(placed, device): &PlacedDevice| {
+            DeviceQueue::new(
+                &placed.name,
+                device,
+                shared.backend(device)?,
+                placed.scratch,
+            )
         };
-        let stations = sites.iter().map(station).collect::<Result<_>>()?;
+        let queues = devices.iter().map(queue).collect::<Result<_>>()?;
         let cpu = Device::cpu()?;
-        let host = Station::new(
-            "host",
-            cpu,
-            Arc::new(Backend::new(cpu, options.threads)?),
-            options.host_scratch,
-        )?;
-        let kernels = shared
-            .instructions
-            .map(|set| Kernels::new(set, options.threads as usize));
-        let allocate = |bank: &Blueprint| {
-            Ok((
-                bank.site,
-                Bank::allocate(
-                    &weights.classes[bank.class],
-                    bank.slots,
-                    sites[bank.site].1.buffer_type(),
-                )?,
-            ))
-        };
-        let banks: Vec<(usize, Bank)> = layout.banks.iter().map(allocate).collect::<Result<_>>()?;
-        let stream = (sites.iter().enumerate().find(|(_, site)| site.0.stream > 0))
-            .map(|(index, &(share, device))| Stream::new(&weights, index, device, share.stream))
-            .transpose()?;
-
-        let mut cold = vec![None; weights.count()];
-        let mut loads: Vec<(usize, usize, usize)> = layout
-            .fill
-            .iter()
-            .map(|upload| (upload.expert, upload.pool, upload.slot))
-            .collect();
-        for (bank, blueprint) in layout.banks.iter().enumerate() {
-            for (slot, &expert) in blueprint.experts.iter().enumerate() {
-                cold[expert] = Some((bank, slot));
-                loads.push((expert, bank, slot));
-            }
+        let all_threads = Arc::new(Backend::new(cpu, options.threads)?);
+        let host = DeviceQueue::new("host", cpu, all_threads, options.host_scratch)?;
+        let kernels = (shared.instructions).map(|set| Kernels::new(set, options.threads as usize));
+        let mut buffers = Vec::new();
+        for spec in &allocation.buffers {
+            let (layout, (_, device)) = (&weights.layouts[spec.layout], devices[spec.device]);
+            let buffer = SlotBuffer::allocate(layout, spec.slots, device.buffer_type())?;
+            buffers.push((spec.device, buffer));
         }
-        // In the file's order, which a disk reads fastest.
-        loads.sort_unstable();
+        let stream = (devices.iter().enumerate())
+            .find(|(_, (placed, _))| placed.stream > 0)
+            .map(|(index, &(placed, device))| Stream::new(&weights, index, device, placed.stream))
+            .transpose()?;
+        let sizes = buffers.iter().map(|(_, buffer)| buffer.bytes());
+        let expert_bytes = allocation.expert_bytes(&weights, devices.len(), sizes);
 
-        let largest_expert = weights
-            .classes
-            .iter()
-            .map(|class| class.expert_bytes() as u64)
-            .max()
-            .unwrap_or(0);
-        let uploads = !layout.fill.is_empty() || stream.is_some();
-        let reading = sites
-            .iter()
-            .filter(|site| site.0.hot_cache + site.0.stream > 0);
-        let readers = Vec::from_iter(reading.filter_map(|site| site.1.cuda_ordinal()));
-        let tensors = weights.layers.iter().flat_map(|layer| &layer.tensors);
-        // SAFETY: the weights are the model's, and the pin thread ends before the executor lets go of that.
-        let mut pins = unsafe {
-            Pins::new(PinSetup {
-                experts: tensors.copied().map(Tensor::addresses).collect(),
-                backing: options.backing,
-                engine: options.engine_pins,
-                uploads: uploads.then_some(largest_expert * u64::from(options.experts_used)),
-                cuda: (!readers.is_empty())
-                    .then(|| Registrar::new(&readers))
-                    .transpose()?,
-            })
+        let uploads = allocation.hot_buffers > 0 || stream.is_some();
+        // SAFETY: the pin thread ends before the executor lets go of the model.
+        let mut pins = unsafe { new_pins(&weights, &options, uploads) }?;
+        let live = options.pin_inbox.live;
+        pins.queue_huge_pages(&weights::dense_on_host(model));
+        pins.set_lease(live.lease, live.register)?;
+
+        // In the file's order, which a disk reads fastest.
+        let residency = allocation.residency;
+        let slots_of = |expert| {
+            residency
+                .cache
+                .find(expert)
+                .into_iter()
+                .chain(residency.cold[expert])
         };
-        pins.want_huge_pages(&weights::dense_on_host(model));
-        pins.set_lease(pin_thread::lease(options.pin_inbox.live))?;
-        for (done, &(expert, bank, slot)) in loads.iter().enumerate() {
+        let copies: Vec<_> = (0..weights.count())
+            .flat_map(|expert| slots_of(expert).map(move |slot| (expert, slot)))
+            .collect();
+        for (done, &(expert, (buffer, slot))) in copies.iter().enumerate() {
             // Nothing is registered yet, so no copy can cross a registration's edge.
-            for (bytes, tensor) in weights.bytes(expert).zip(&banks[bank].1.tensors) {
+            for (bytes, tensor) in weights.bytes(expert).zip(&buffers[buffer].1.tensors) {
                 tensor.write(slot * bytes.len(), bytes);
             }
-            progress(done as f32 / loads.len() as f32);
+            progress(done as f32 / copies.len() as f32);
         }
-        Snapshot {
-            heat: heat.clone(),
-            on_device: layout.on_device(&weights),
-        }
-        .aim(&mut pins, &weights);
+        set_pin_order(&mut pins, &weights, &heat, &residency.on_device());
 
-        let held = layout.held(&weights, sites.len(), |index| banks[index].1.bytes());
-        layout
-            .fill
-            .iter()
-            .for_each(|&upload| layout.cache.finish(upload, true));
-        let (control, (send_uploaded, uploaded)) =
-            (options.pin_inbox.control.clone(), mpsc::channel());
+        let control = options.pin_inbox.control.clone();
+        let (send_uploaded, uploaded) = mpsc::channel();
         let mut thread = PinThread {
             pins,
             inbox: options.pin_inbox,
             weights: weights.clone(),
-            banks: banks.iter().map(|(_, bank)| bank.tensors.clone()).collect(),
+            slot_tensors: buffers.iter().map(|(_, it)| it.tensors.clone()).collect(),
             uploaded: send_uploaded,
-            heat_file: file,
+            heat_file,
             published: None,
         };
         thread.publish();
         shared.state().dispatcher = Some(Dispatcher {
             traffic: vec![Traffic::default(); weights.layers.len()],
             weights,
-            _one_thread: shared.queue(cpu)?,
+            _one_thread: shared.backend(cpu)?,
             host,
-            stations,
-            banks,
+            queues,
+            buffers,
             stream,
             kernels,
-            cache: layout.cache,
-            cold,
+            residency,
             heat,
             pins: control.clone(),
             step_kind: StepKind::default(),
             counts: CacheCounts::default(),
             trace: None,
-            buffers: Buffers::default(),
+            workspace: Default::default(),
         });
-        let thread = std::thread::Builder::new()
-            .name("pins".into())
-            .spawn(|| thread.run());
+        let builder = std::thread::Builder::new().name("pins".into());
+        let thread = builder.spawn(|| thread.run());
         Ok(Self {
             adapters,
             pins: control,
             pin_thread: Some(thread.expect("the system has room for a thread")),
             uploaded,
-            held,
-            uses_followed: 0,
-            followed_at: Instant::now(),
+            expert_bytes,
+            heat_sent: (Instant::now(), 0),
             _model: model.clone(),
         })
     }
@@ -229,59 +194,45 @@ impl Executor {
         // The engine hears of a fault here only as a failed step.
         run().map_err(|error| self.adapters.0.state().error.take().unwrap_or(error.into()))?;
 
-        let adapts = !self.pins.is_frozen() && self.has_cache();
-        self.with(
-            |Dispatcher {
-                 cache,
-                 counts,
-                 heat,
-                 ..
-             }| {
-                for (upload, whole) in self.uploaded.try_iter() {
-                    cache.finish(upload, whole);
-                    counts.uploads += u64::from(whole);
+        self.with(|dispatcher| {
+            let (cache, counts) = (&mut dispatcher.residency.cache, &mut dispatcher.counts);
+            for (upload, is_whole) in self.uploaded.try_iter() {
+                cache.finish(upload, is_whole);
+                counts.uploads += u64::from(is_whole);
+            }
+            if !self.pins.is_frozen() && self.has_cache() {
+                for upload in cache.replace(&dispatcher.heat.scores(), counts.uses - uses_before) {
+                    self.pins.send(Message::Upload(upload));
                 }
-                if adapts {
-                    for upload in cache.replace(&heat.scores(), counts.uses - uses_before) {
-                        self.pins.send(Message::Upload(upload));
-                    }
-                }
-            },
-        );
-        if self.followed_at.elapsed() >= FOLLOW_EVERY {
-            self.follow();
+            }
+        });
+        if self.heat_sent.0.elapsed() >= SEND_HEAT_EVERY {
+            self.send_heat();
         }
         Ok(())
     }
 
     /// No step is due. The pins and the saved heat catch up at once, and at full speed.
-    pub fn rest(&mut self) {
+    pub fn idle(&mut self) {
         self.pins.set_busy(false);
-        self.follow();
+        self.send_heat();
     }
 
-    fn follow(&mut self) {
+    fn send_heat(&mut self) {
         let uses = self.counts().uses;
-        if std::mem::replace(&mut self.uses_followed, uses) == uses || self.pins.is_frozen() {
-            return;
+        if std::mem::replace(&mut self.heat_sent.1, uses) != uses && !self.pins.is_frozen() {
+            self.heat_sent.0 = Instant::now();
+            let message = self.with(|it| Message::Heat(it.heat.clone(), it.residency.on_device()));
+            self.pins.send(message);
         }
-        self.followed_at = Instant::now();
-        self.pins.send(Message::Follow(self.with(|dispatcher| {
-            let place = |expert| dispatcher.cache.find(expert).or(dispatcher.cold[expert]);
-            let places = (0..dispatcher.weights.count()).map(place);
-            Snapshot {
-                heat: dispatcher.heat.clone(),
-                on_device: places.map(|place| place.is_some()).collect(),
-            }
-        })));
     }
 
-    pub fn held(&self) -> &Held {
-        &self.held
+    pub fn expert_bytes(&self) -> &ExpertBytes {
+        &self.expert_bytes
     }
 
     pub fn has_cache(&self) -> bool {
-        self.held.hot.iter().any(|&bytes| bytes > 0)
+        self.expert_bytes.hot.iter().any(|&bytes| bytes > 0)
     }
 
     pub fn counts(&self) -> CacheCounts {
@@ -289,12 +240,7 @@ impl Executor {
     }
 
     pub fn set_streaming(&self, mode: Streaming) {
-        self.with(|dispatcher| {
-            dispatcher
-                .stream
-                .iter_mut()
-                .for_each(|it| it.costs.mode = mode)
-        });
+        self.with(|it| it.stream.as_mut().map(|stream| stream.costs.mode = mode));
     }
 
     /// For each layer that the executor owns, since the last call.
@@ -302,7 +248,7 @@ impl Executor {
         self.with(|dispatcher| dispatcher.traffic.iter_mut().map(std::mem::take).collect())
     }
 
-    /// Each region's layer and its tokens' experts, since the last call. The first call starts
+    /// Each subgraph's layer and its tokens' experts, since the last call. The first call starts
     /// the recording, which is for comparing cache policies.
     pub fn take_trace(&self) -> Vec<(usize, Vec<usize>)> {
         self.with(|dispatcher| dispatcher.trace.replace(Vec::new()).unwrap_or_default())
@@ -311,10 +257,36 @@ impl Executor {
 
 impl Drop for Executor {
     fn drop(&mut self) {
-        self.follow();
-        // The thread still writes to the banks.
+        self.send_heat();
+        // The thread still writes to the slot buffers.
         self.pins.send(Message::Stop);
         let _ = self.pin_thread.take().map(JoinHandle::join);
         *self.adapters.0.state() = Default::default();
     }
+}
+
+/// # Safety
+/// The weights' model outlives the result.
+unsafe fn new_pins(
+    weights: &ExpertWeights,
+    options: &ExecutorOptions,
+    uploads: bool,
+) -> Result<Pins> {
+    let largest = weights.layouts.iter().map(ExpertLayout::expert_bytes).max();
+    let per_token = largest.unwrap_or(0) as u64 * u64::from(options.experts_used);
+    let readers: Vec<u32> = (options.devices.iter())
+        .filter(|(placed, _)| placed.hot_cache + placed.stream > 0)
+        .filter_map(|(_, device)| device.cuda_ordinal())
+        .collect();
+    let cuda = (!readers.is_empty()).then(|| CudaRegistry::new(&readers));
+    let tensors = weights.layers.iter().flat_map(|layer| &layer.tensors);
+    let setup = PinSetup {
+        experts: tensors.copied().map(Tensor::addresses).collect(),
+        backing: options.backing,
+        engine: options.engine_pins,
+        uploads: uploads.then_some(per_token),
+        cuda: cuda.transpose()?,
+    };
+    // SAFETY: the caller's promise. The engine never writes to weights that it has loaded.
+    Ok(unsafe { Pins::new(setup) })
 }

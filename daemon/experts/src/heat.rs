@@ -3,7 +3,7 @@
 /// Half-lives in tokens. The first follows the text at hand, the second the workload.
 const RECENT_HALF_LIFE: f32 = 24.0;
 const LASTING_HALF_LIFE: f32 = 4096.0;
-/// The lasting rate's share of an expert's score.
+/// The lasting rate's weight in an expert's score.
 const LASTING_WEIGHT: f32 = 0.3;
 /// Smaller rates count as none, before they become denormal and slow.
 const NEGLIGIBLE: f32 = 1e-12;

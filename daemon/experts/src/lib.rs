@@ -1,40 +1,44 @@
 //! The expert executor: runs a model's routed experts on whichever devices hold them, and the
-//! rest on the host. It replays the operations that the engine gives it, so it knows no architecture.
+//! rest on the host. It repeats the operations of the engine's graph, so it knows no architecture.
 //!
 //! [`Adapters`] go into the model's options before it is loaded; the [`Executor`] starts after.
+//! In a step, an `adapter` finds each layer's `subgraph`: the nodes of llama.cpp's `build_moe_ffn`
+//! from the first `MUL_MAT_ID` to the last. `dispatch` partitions its assignments (a token and one
+//! of its experts) by the `slot_buffer` that holds the expert, and each `device_queue` runs its
+//! own as an `expert_batch`. A layer's dense device is the one that runs the rest of that layer.
 
 #![allow(unsafe_code)]
 
 mod adapter;
+mod allocation;
 mod arena;
-mod bank;
 mod cache;
+mod device_graph;
+mod device_queue;
 mod dispatch;
 mod error;
 mod executor;
+mod expert_batch;
+mod fused_ffn;
 mod heat;
 mod heat_file;
-mod layout;
 mod names;
 mod pin_thread;
 mod program;
-mod recipe;
-mod region;
-mod replay;
-mod share;
-mod slots;
-mod station;
+mod slot_buffer;
+mod slot_sizes;
 mod stream;
+mod subgraph;
 mod weights;
 
 pub use adapter::{Adapters, mapped_type};
-pub use cache::{Cache, Move, Pool};
+pub use allocation::{ExpertBytes, PlacedDevice, dry_run};
+pub use cache::{CachePool, ExpertCache};
+pub use device_queue::Traffic;
 pub use error::{Error, Result};
-pub use executor::{Executor, Options};
+pub use executor::{Executor, ExecutorOptions};
 pub use heat::Heat;
-pub use layout::{Held, Site, dry_run};
 pub use names::{DOWN, EMBEDDINGS, expert_layer, expert_pattern, in_layer};
 pub use pin_thread::{PinControl, PinInbox};
-pub use station::Traffic;
 pub use stream::Streaming;
 pub use weights::survey_experts;

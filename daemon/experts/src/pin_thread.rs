@@ -1,5 +1,5 @@
-//! The one owner of the pins: a thread that locks memory, uploads experts and saves heat. It shares
-//! no lock with anyone and publishes its figures, so no decode step waits for a disk or an upload.
+//! The one owner of the pins: a thread that locks memory, uploads experts and saves heat. It takes
+//! messages and publishes its figures, so no decode step waits for a disk or an upload.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,17 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use berth_api::PinnedBy;
 use berth_ggml::{Backend, Tensor};
-use berth_pin::{Lease, Pins};
-use berth_plan::PinDemand;
+use berth_pin::Pins;
 use berth_protocol::{Event, LiveSettings, PinStats};
 
-use crate::cache::Move;
+use crate::cache::Upload;
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
-use crate::weights::Weights;
-use crate::{Error, Result, bank};
+use crate::weights::ExpertWeights;
+use crate::{Error, Result, slot_buffer};
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 /// How long memory is pinned at a stretch.
@@ -30,23 +28,26 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) enum Message {
     Update(LiveSettings),
-    Follow(Snapshot),
+    /// With, for each expert, whether a device holds it.
+    Heat(Heat, Vec<bool>),
     /// Into the cache. It waits behind every other message.
-    Upload(Move),
-    /// Experts with their slots, the tensors and the queue that they go to, and who waits for them.
-    Stream(
-        Vec<(usize, usize)>,
-        Vec<Tensor>,
-        Arc<Backend>,
-        Sender<Result<()>>,
-    ),
+    Upload(Upload),
+    /// A prefill's upload, and who waits for it.
+    Stream(StreamUpload, Sender<Result<()>>),
     Stop,
+}
+
+pub(crate) struct StreamUpload {
+    /// Each with its slot.
+    pub experts: Vec<(usize, usize)>,
+    pub slot_tensors: Vec<Tensor>,
+    pub backend: Arc<Backend>,
 }
 
 /// The way to the thread, from any other. It may be used before the executor has started.
 #[derive(Clone)]
 pub struct PinControl {
-    inbox: Sender<Message>,
+    sender: Sender<Message>,
     frozen: Arc<AtomicBool>,
     busy: Arc<AtomicBool>,
 }
@@ -62,23 +63,19 @@ pub struct PinInbox {
 impl PinControl {
     /// `publish` gets the figures as they change, and a failure that the worker cannot outlive.
     pub fn new(live: LiveSettings, publish: impl Fn(Event) + Send + 'static) -> (Self, PinInbox) {
-        let (inbox, messages) = mpsc::channel();
-        let (frozen, busy) = (Arc::new(live.frozen.into()), Arc::default());
+        let (sender, messages) = mpsc::channel();
         let control = Self {
-            inbox,
-            frozen,
-            busy,
+            sender,
+            frozen: Arc::new(live.frozen.into()),
+            busy: Arc::default(),
         };
-        let publish = Box::new(publish);
-        (
-            control.clone(),
-            PinInbox {
-                control,
-                live,
-                messages,
-                publish,
-            },
-        )
+        let inbox = PinInbox {
+            control: control.clone(),
+            live,
+            messages,
+            publish: Box::new(publish),
+        };
+        (control, inbox)
     }
 
     /// [`Event::Updated`] follows once the pins are within the lease.
@@ -96,62 +93,43 @@ impl PinControl {
         self.busy.store(busy, Ordering::Relaxed);
     }
 
-    /// Copies each expert to its slot, and waits until all are whole.
-    pub(crate) fn stream(
-        &self,
-        experts: Vec<(usize, usize)>,
-        bank: &[Tensor],
-        queue: &Arc<Backend>,
-    ) -> Result<()> {
+    /// Waits until every expert is wholly in its slot.
+    pub(crate) fn stream(&self, upload: StreamUpload) -> Result<()> {
         let (done, outcome) = mpsc::channel();
-        self.send(Message::Stream(experts, bank.to_vec(), queue.clone(), done));
+        self.send(Message::Stream(upload, done));
         outcome.recv().map_err(|_| Error::NotStarted)?
     }
 
     pub(crate) fn send(&self, message: Message) {
         // The thread is gone only once the executor is.
-        let _ = self.inbox.send(message);
+        let _ = self.sender.send(message);
     }
 }
 
-/// Heat, and which experts a device holds.
-pub(crate) struct Snapshot {
-    pub heat: Heat,
-    pub on_device: Vec<bool>,
+/// The experts that only the host holds are pinned first, hottest first, and then the others.
+pub(crate) fn set_pin_order(
+    pins: &mut Pins,
+    weights: &ExpertWeights,
+    heat: &Heat,
+    on_device: &[bool],
+) {
+    const UNUSED_SO_FAR: f32 = 1e-6;
+    let rates = (0..weights.layers.len()).flat_map(|layer| heat.lasting(layer).0);
+    let on_host = rates.enumerate().filter(|&(expert, _)| !on_device[expert]);
+    pins.set_heat(on_host.flat_map(|(expert, rate)| {
+        (weights.spans(expert)).map(move |span| (span, rate + UNUSED_SO_FAR))
+    }));
 }
 
-impl Snapshot {
-    /// The host's experts, hottest first, and only then those that it merely keeps a copy of.
-    pub(crate) fn aim(&self, pins: &mut Pins, weights: &Weights) {
-        const UNUSED_SO_FAR: f32 = 1e-6;
-        let rates = (0..weights.layers.len()).flat_map(|layer| self.heat.lasting(layer).0);
-        let on_host = rates
-            .enumerate()
-            .filter(|(expert, _)| !self.on_device[*expert]);
-        pins.set_heat(on_host.flat_map(|(expert, rate)| {
-            weights
-                .spans(expert)
-                .map(move |span| (span, rate + UNUSED_SO_FAR))
-        }));
-    }
-}
-
-pub(crate) fn lease(live: LiveSettings) -> Lease {
-    Lease {
-        bytes: live.lease,
-        register: live.register,
-    }
-}
-
-/// The weights and the banks must outlive it.
+/// The weights and the slot buffers must outlive it.
 pub(crate) struct PinThread {
     pub pins: Pins,
     pub inbox: PinInbox,
-    pub weights: Weights,
-    /// The tensors of each bank.
-    pub banks: Vec<Vec<Tensor>>,
+    pub weights: ExpertWeights,
+    /// The tensors of each slot buffer.
+    pub slot_tensors: Vec<Vec<Tensor>>,
     /// Hears of each upload that has ended, and whether it is whole.
-    pub uploaded: Sender<(Move, bool)>,
+    pub uploaded: Sender<(Upload, bool)>,
     pub heat_file: Option<HeatFile>,
     pub published: Option<PinStats>,
 }
@@ -167,26 +145,18 @@ impl PinThread {
             };
             match self.inbox.messages.recv_timeout(wait) {
                 Ok(Message::Update(live)) => self.update(live),
-                Ok(Message::Follow(snapshot)) => {
-                    snapshot.aim(&mut self.pins, &self.weights);
-                    unsaved = Some(snapshot.heat);
+                Ok(Message::Heat(heat, on_device)) => {
+                    set_pin_order(&mut self.pins, &self.weights, &heat, &on_device);
+                    unsaved = Some(heat);
                 }
                 Ok(Message::Upload(upload)) => uploads.push_back(upload),
-                Ok(Message::Stream(experts, bank, queue, done)) => {
-                    let pins = &mut self.pins;
-                    let _ = done.send(bank::upload(
-                        &self.weights,
-                        &experts,
-                        &bank,
-                        pins,
-                        Some(&queue),
-                    ));
-                }
+                Ok(Message::Stream(upload, done)) => drop(done.send(self.stream(&upload))),
                 Ok(Message::Stop) => return self.save(unsaved),
-                Err(_) => uploads
-                    .pop_front()
-                    .into_iter()
-                    .for_each(|it| self.upload(it)),
+                Err(_) => {
+                    if let Some(upload) = uploads.pop_front() {
+                        self.upload(upload);
+                    }
+                }
             }
             if Instant::now() >= pin_at {
                 let pause = self.pin();
@@ -205,31 +175,15 @@ impl PinThread {
 
     /// Sends the figures if they have changed.
     pub(crate) fn publish(&mut self) {
-        let stats = self.stats();
+        let stats = self.pins.stats();
         if self.published.replace(stats.clone()) != self.published {
             (self.inbox.publish)(Event::Pins(stats));
         }
     }
 
-    fn stats(&self) -> PinStats {
-        let pinned = self.pins.pinned();
-        PinStats {
-            pinned: PinnedBy {
-                weights: pinned.weights,
-                staging: pinned.staging,
-                engine: pinned.engine,
-            },
-            demand: PinDemand {
-                min: self.pins.min_lease(),
-                max: self.pins.max_lease(),
-            },
-            note: pinned.note,
-        }
-    }
-
     fn update(&mut self, live: LiveSettings) {
-        (self.inbox.publish)(match self.pins.set_lease(lease(live)) {
-            Ok(()) => Event::Updated(self.published.insert(self.stats()).clone()),
+        (self.inbox.publish)(match self.pins.set_lease(live.lease, live.register) {
+            Ok(()) => Event::Updated(self.published.insert(self.pins.stats()).clone()),
             Err(error) => Event::Failed(error.to_string()),
         });
     }
@@ -247,9 +201,17 @@ impl PinThread {
         POLL
     }
 
-    fn upload(&mut self, upload: Move) {
-        let (experts, bank) = ([(upload.expert, upload.slot)], &self.banks[upload.pool]);
-        let outcome = bank::upload(&self.weights, &experts, bank, &mut self.pins, None)
+    fn stream(&mut self, upload: &StreamUpload) -> Result<()> {
+        let (to, backend) = (&upload.slot_tensors, Some(&*upload.backend));
+        slot_buffer::upload(&self.weights, &upload.experts, to, &mut self.pins, backend)
+    }
+
+    fn upload(&mut self, upload: Upload) {
+        let (experts, to) = (
+            [(upload.expert, upload.slot)],
+            &self.slot_tensors[upload.pool],
+        );
+        let outcome = slot_buffer::upload(&self.weights, &experts, to, &mut self.pins, None)
             .inspect_err(|error| tracing::warn!("an expert stays on the host: {error}"));
         let _ = self.uploaded.send((upload, outcome.is_ok()));
     }

@@ -1,4 +1,4 @@
-//! A layer's expert operations, apart from the batch's shape and from where the experts lie.
+//! A layer's expert FFN as a list of nodes, free of the batch's shape and of where the experts lie.
 
 use berth_ggml::sys;
 
@@ -6,89 +6,81 @@ use berth_ggml::sys;
 pub(crate) enum Operand {
     Input,
     Ids,
-    /// An index into the class's parts.
-    Part(usize),
-    /// The result of an earlier step.
-    Step(usize),
+    /// An index into the expert layout's tensors.
+    Weight(usize),
+    /// The result of an earlier node.
+    Node(usize),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Action {
+pub(crate) enum NodeOp {
     Compute {
         op: sys::ggml_op,
         parameters: Vec<i32>,
         operands: Vec<Operand>,
     },
-    /// Part of each row of an earlier step, from a byte offset.
-    Columns { step: usize, offset: usize },
-    /// Each pair's value in a part that has one for each expert.
-    Lookup { part: usize },
+    /// Some columns of each row of an earlier node, from a byte offset.
+    Columns { node: usize, offset: usize },
+    /// Each assignment's value in a tensor that has one for each expert, such as a scale.
+    Lookup { weight: usize },
 }
 
-/// An operation that gives one row for each pair of a token and an expert.
+/// An operation that gives one row for each assignment.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Step {
-    pub action: Action,
+pub(crate) struct Node {
+    pub op: NodeOp,
     pub width: usize,
-    /// An earlier step whose memory this one takes over.
+    /// An earlier node whose memory this one takes over.
     pub overwrites: Option<usize>,
 }
 
-/// What is done to each pair. The last step is the output.
+/// What is done to each assignment. The last node is the output.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Program {
-    pub steps: Vec<Step>,
+pub(crate) struct FfnProgram {
+    pub nodes: Vec<Node>,
     pub input_width: usize,
-    /// Each pair has an input row of its own, not its token's.
-    pub input_per_pair: bool,
+    /// Each assignment has an input row of its own, not its token's.
+    pub input_per_assignment: bool,
 }
 
-impl Program {
+impl FfnProgram {
     pub(crate) fn output_width(&self) -> usize {
-        self.steps.last().map_or(0, |step| step.width)
+        self.nodes.last().map_or(0, |node| node.width)
     }
 
-    /// Scratch memory for one pair: its input, its steps' results, and three indices.
-    pub(crate) fn pair_bytes(&self) -> usize {
-        let allocates = |step: &&Step| {
-            step.overwrites.is_none() && !matches!(step.action, Action::Columns { .. })
-        };
-        size_of::<f32>()
-            * (self.input_width
-                + self
-                    .steps
-                    .iter()
-                    .filter(allocates)
-                    .map(|step| step.width)
-                    .sum::<usize>()
-                + 3)
+    /// Scratch memory for one assignment: its input, its nodes' results, and three indices.
+    pub(crate) fn scratch_per_assignment(&self) -> usize {
+        let allocates =
+            |node: &&Node| node.overwrites.is_none() && !matches!(node.op, NodeOp::Columns { .. });
+        let results = self.nodes.iter().filter(allocates).map(|node| node.width);
+        size_of::<f32>() * (self.input_width + results.sum::<usize>() + 3)
     }
 
-    /// Lets an element-wise step work in place where nothing else reads its first operand.
+    /// Lets an element-wise node work in place where nothing else reads its first operand.
     pub(crate) fn reuse_memory(&mut self) {
-        let mut readers = vec![0; self.steps.len()];
-        for step in &self.steps {
-            match &step.action {
-                Action::Compute { operands, .. } => {
+        let mut readers = vec![0; self.nodes.len()];
+        for node in &self.nodes {
+            match &node.op {
+                NodeOp::Compute { operands, .. } => {
                     for operand in operands {
-                        if let Operand::Step(index) = operand {
+                        if let Operand::Node(index) = operand {
                             readers[*index] += 1;
                         }
                     }
                 }
-                Action::Columns { step, .. } => readers[*step] += 1,
-                Action::Lookup { .. } => {}
+                NodeOp::Columns { node, .. } => readers[*node] += 1,
+                NodeOp::Lookup { .. } => {}
             }
         }
-        for index in 0..self.steps.len() {
-            if let Action::Compute { op, operands, .. } = &self.steps[index].action
+        for index in 0..self.nodes.len() {
+            if let NodeOp::Compute { op, operands, .. } = &self.nodes[index].op
                 && !matches!(*op, sys::GGML_OP_MUL_MAT_ID | sys::GGML_OP_GLU)
-                && let Operand::Step(first) = operands[0]
+                && let Operand::Node(first) = operands[0]
                 && readers[first] == 1
-                && matches!(self.steps[first].action, Action::Compute { .. })
-                && self.steps[first].width == self.steps[index].width
+                && matches!(self.nodes[first].op, NodeOp::Compute { .. })
+                && self.nodes[first].width == self.nodes[index].width
             {
-                self.steps[index].overwrites = Some(first);
+                self.nodes[index].overwrites = Some(first);
             }
         }
     }

@@ -1,5 +1,5 @@
-//! Prefill through a device: the host's experts pass through two banks there, one being filled
-//! while the other is used. Nothing in the cache is evicted.
+//! Prefill through a device: the host's experts pass through two slot buffers there, one being
+//! filled while the other is used. Nothing in the cache is evicted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,9 +7,9 @@ use std::time::Duration;
 use berth_ggml::{Backend, Buffer, Device};
 
 use crate::Result;
-use crate::bank::Bank;
-use crate::slots::Sizes;
-use crate::weights::Weights;
+use crate::slot_buffer::SlotBuffer;
+use crate::slot_sizes::LayoutSizes;
+use crate::weights::ExpertWeights;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Streaming {
@@ -21,52 +21,55 @@ pub enum Streaming {
 }
 
 pub(crate) struct Stream {
-    pub station: usize,
+    /// An index into the dispatcher's queues.
+    pub queue: usize,
     pub costs: Costs,
-    /// A queue of its own, so that copies overlap the device's work.
+    /// A back end of its own, so that copies overlap the device's work.
     pub copier: Arc<Backend>,
-    /// For each class, its two banks, if an expert fits. All classes lie over the same memory.
-    banks: Vec<Option<[Bank; 2]>>,
-    last_class: Option<usize>,
-    buffer: Buffer,
+    /// For each layout, its two slot buffers, if an expert fits. All layouts lie over the same memory.
+    buffers: Vec<Option<[SlotBuffer; 2]>>,
+    last_layout: Option<usize>,
+    memory: Buffer,
 }
 
 impl Stream {
     pub(crate) fn new(
-        weights: &Weights,
-        station: usize,
+        weights: &ExpertWeights,
+        queue: usize,
         device: Device,
         bytes: u64,
     ) -> Result<Self> {
         let buffer_type = device.buffer_type();
-        let buffer = buffer_type.allocate(bytes as usize)?;
+        let memory = buffer_type.allocate(bytes as usize)?;
         let half = bytes as usize / 2 / buffer_type.alignment() * buffer_type.alignment();
-        let banks = (weights.classes.iter())
-            .map(|class| {
-                let slots = Sizes::of(class, Vec::new()).slots_in(half);
-                (slots > 0 && Bank::unsupported(class, device).is_none()).then(|| {
-                    [0, half].map(|offset| Bank::within(class, slots, buffer_type, &buffer, offset))
+        let buffers = (weights.layouts.iter())
+            .map(|layout| {
+                let slots = LayoutSizes::of(layout, Vec::new()).slots_in(half);
+                (slots > 0 && SlotBuffer::unsupported(layout, device).is_none()).then(|| {
+                    [0, half].map(|offset| {
+                        SlotBuffer::within(layout, slots, buffer_type, &memory, offset)
+                    })
                 })
             })
             .collect();
         Ok(Self {
-            station,
+            queue,
             costs: Costs::default(),
             copier: Arc::new(Backend::new(device, 1)?),
-            banks,
-            last_class: None,
-            buffer,
+            buffers,
+            last_layout: None,
+            memory,
         })
     }
 
-    pub(crate) fn banks(&self, class: usize) -> Option<&[Bank; 2]> {
-        self.banks[class].as_ref()
+    pub(crate) fn buffers(&self, layout: usize) -> Option<&[SlotBuffer; 2]> {
+        self.buffers[layout].as_ref()
     }
 
-    /// Call while the device is idle. Another class's bytes, read as this one's, could be NaN.
-    pub(crate) fn switch_to(&mut self, class: usize) {
-        if self.last_class.replace(class) != Some(class) {
-            self.buffer.zero();
+    /// Call while the device is idle. Another layout's bytes, read as this one's, could be NaN.
+    pub(crate) fn switch_to(&mut self, layout: usize) {
+        if self.last_layout.replace(layout) != Some(layout) {
+            self.memory.zero();
         }
     }
 }
@@ -103,20 +106,20 @@ pub(crate) struct Costs {
 
 impl Costs {
     /// Whether to stream an expert that this many tokens use, after `earlier` others of its layer.
-    pub(crate) fn favour_stream(&self, tokens: usize, earlier: usize, bank_slots: usize) -> bool {
+    pub(crate) fn favour_stream(&self, tokens: usize, earlier: usize, buffer_slots: usize) -> bool {
         if self.mode == Streaming::Always {
             true
         } else if self.host.samples < TRIALS {
             false
         } else if self.stream.samples < TRIALS {
-            earlier < 2 * bank_slots
+            earlier < 2 * buffer_slots
         } else {
             tokens as f64 * self.host.seconds > self.stream.seconds
         }
     }
 
-    pub(crate) fn record_host(&mut self, time: Duration, pairs: usize, expert_bytes: usize) {
-        self.host.record(time, pairs * expert_bytes);
+    pub(crate) fn record_host(&mut self, time: Duration, assignments: usize, expert_bytes: usize) {
+        self.host.record(time, assignments * expert_bytes);
     }
 
     pub(crate) fn record_stream(&mut self, time: Duration, experts: usize, expert_bytes: usize) {

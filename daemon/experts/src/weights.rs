@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::names::{DOWN, EMBEDDINGS, ROLES, expert_layer, in_layer};
-use berth_ggml::{BufferType, DummyDevice, Model, Weight, sys};
+use berth_ggml::{BufferType, DummyDevice, Model, Tensor, Weight, sys};
 use berth_plan::Experts;
 
+use crate::names::{DOWN, EMBEDDINGS, ROLES, expert_layer, in_layer};
 use crate::{Error, Result};
-use berth_ggml::Tensor;
 
 /// The addresses of the other weights on the host, less any tables that the engine reads lazily.
 pub(crate) fn dense_on_host(model: &Model) -> Vec<Range<usize>> {
@@ -17,10 +16,7 @@ pub(crate) fn dense_on_host(model: &Model) -> Vec<Range<usize>> {
         name => in_layer(name).is_some() && expert_layer(name).is_none(),
     };
     // SAFETY: the model outlives the handles.
-    let tensors = model
-        .weights()
-        .into_iter()
-        .filter_map(|weight| unsafe { Tensor::from_raw(weight.raw()) });
+    let tensors = model.weights().into_iter().map(|it| unsafe { it.tensor() });
     let dense = tensors.filter(|tensor| is_dense(tensor) && tensor.is_on_host());
     dense.map(Tensor::addresses).collect()
 }
@@ -28,7 +24,7 @@ pub(crate) fn dense_on_host(model: &Model) -> Vec<Range<usize>> {
 /// One expert's slice of one tensor. A slot holds such a slice of each, biases and scales too, so
 /// that one list of slots serves every operation.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Part {
+pub(crate) struct ExpertTensor {
     /// Such as `ffn_up_exps.bias`.
     pub role: String,
     pub kind: sys::ggml_type,
@@ -38,7 +34,7 @@ pub(crate) struct Part {
     pub bytes: usize,
 }
 
-impl Part {
+impl ExpertTensor {
     fn of(role: &str, tensor: Tensor) -> Self {
         let axis = 2 - ROLES
             .iter()
@@ -64,47 +60,49 @@ impl Part {
     }
 }
 
-/// Layers whose experts have the same layout, and so can share slots.
+/// The types and shapes of an expert's tensors. Layers with equal layouts can share slots.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Class {
-    pub parts: Vec<Part>,
+pub(crate) struct ExpertLayout {
+    pub tensors: Vec<ExpertTensor>,
 }
 
-impl Class {
+impl ExpertLayout {
     pub(crate) fn expert_bytes(&self) -> usize {
-        self.parts.iter().map(|part| part.bytes).sum()
+        self.tensors.iter().map(|slice| slice.bytes).sum()
     }
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Layer {
+pub(crate) struct ExpertLayer {
     /// The model's own number for it.
     pub number: u32,
-    pub class: usize,
-    /// In the order of the class's parts.
+    pub layout: usize,
+    /// In the order of the layout's tensors.
     pub tensors: Vec<Tensor>,
 }
 
 /// Layers are counted among those that the executor owns, and experts over all of those layers.
 #[derive(Clone, Debug)]
-pub(crate) struct Weights {
-    pub classes: Vec<Class>,
-    pub layers: Vec<Layer>,
+pub(crate) struct ExpertWeights {
+    pub layouts: Vec<ExpertLayout>,
+    pub layers: Vec<ExpertLayer>,
     /// In each layer.
     pub experts: usize,
 }
 
 /// Each layer's routed experts among these weights, as the planner sees them.
 pub fn survey_experts(weights: &[Weight]) -> impl Iterator<Item = (u32, Experts)> {
-    let Weights {
-        classes, layers, ..
-    } = Weights::of(weights);
+    let ExpertWeights {
+        layouts, layers, ..
+    } = ExpertWeights::of(weights);
     layers.into_iter().map(move |layer| {
-        let parts = &classes[layer.class].parts;
-        let down = parts.iter().find(|part| part.role == DOWN);
-        let [inner_width, width, count] = down.unwrap_or(&parts[0]).shape.map(|size| size as u32);
-        let padded = |part: &Part| DummyDevice::padded((part.bytes * part.shape[part.axis]) as u64);
-        let (bytes, layout) = (parts.iter().map(padded).sum(), layer.class as u32);
+        let tensors = &layouts[layer.layout].tensors;
+        let down = tensors.iter().find(|slice| slice.role == DOWN);
+        let [inner_width, width, count] = down.unwrap_or(&tensors[0]).shape.map(|size| size as u32);
+        let padded = |slice: &ExpertTensor| {
+            DummyDevice::padded((slice.bytes * slice.shape[slice.axis]) as u64)
+        };
+        let (bytes, layout) = (tensors.iter().map(padded).sum(), layer.layout as u32);
         (
             layer.number,
             Experts {
@@ -118,20 +116,17 @@ pub fn survey_experts(weights: &[Weight]) -> impl Iterator<Item = (u32, Experts)
     })
 }
 
-impl Weights {
-    /// The tensors that an override sent to `home`.
-    pub(crate) fn find(model: &Model, home: BufferType) -> Result<Self> {
+impl ExpertWeights {
+    /// The tensors that an override sent to `weights_type`.
+    pub(crate) fn find(model: &Model, weights_type: BufferType) -> Result<Self> {
         let mut ours = model.weights();
-        ours.retain(|weight| weight.buffer_type() == home);
+        ours.retain(|weight| weight.buffer_type() == weights_type);
         let weights = Self::of(&ours);
         for layer in &weights.layers {
-            for (tensor, part) in layer
-                .tensors
-                .iter()
-                .zip(&weights.classes[layer.class].parts)
-            {
-                let counts = (part.axis..4).map(|dimension| tensor.size(dimension));
-                if part.shape[part.axis] != weights.experts
+            let slices = &weights.layouts[layer.layout].tensors;
+            for (tensor, slice) in layer.tensors.iter().zip(slices) {
+                let counts = (slice.axis..4).map(|dimension| tensor.size(dimension));
+                if slice.shape[slice.axis] != weights.experts
                     || counts.product::<usize>() != weights.experts
                 {
                     let (name, experts) = (tensor.name(), weights.experts);
@@ -149,39 +144,34 @@ impl Weights {
         let mut by_layer: BTreeMap<u32, BTreeMap<String, Tensor>> = BTreeMap::new();
         for weight in weights {
             let name = weight.name();
-            // SAFETY: the executor, which alone keeps these, keeps the model too.
-            let tensor = unsafe { Tensor::from_raw(weight.raw()) };
-            if let Some(((layer, role), tensor)) =
-                expert_layer(&name).and(in_layer(&name)).zip(tensor)
-            {
-                by_layer
-                    .entry(layer)
-                    .or_default()
-                    .insert(role.to_owned(), tensor);
+            if let Some((layer, role)) = expert_layer(&name).and(in_layer(&name)) {
+                let tensors = by_layer.entry(layer).or_default();
+                // SAFETY: only the executor keeps these past its call, and it keeps the model too.
+                tensors.insert(role.to_owned(), unsafe { weight.tensor() });
             }
         }
-        let (mut classes, mut layers) = (Vec::new(), Vec::new());
+        let (mut layouts, mut layers) = (Vec::new(), Vec::new());
         for (number, tensors) in by_layer {
-            let parts = tensors.iter().map(|(role, &tensor)| Part::of(role, tensor));
-            let class = Class {
-                parts: parts.collect(),
+            let slices = tensors.iter().map(|(role, &it)| ExpertTensor::of(role, it));
+            let layout = ExpertLayout {
+                tensors: slices.collect(),
             };
-            let known = classes.iter().position(|other| *other == class);
-            let class = known.unwrap_or_else(|| {
-                classes.push(class);
-                classes.len() - 1
+            let known = layouts.iter().position(|other| *other == layout);
+            let layout = known.unwrap_or_else(|| {
+                layouts.push(layout);
+                layouts.len() - 1
             });
             let tensors = tensors.into_values().collect();
-            layers.push(Layer {
+            layers.push(ExpertLayer {
                 number,
-                class,
+                layout,
                 tensors,
             });
         }
-        let first = classes.first().map(|class| &class.parts[0]);
-        let experts = first.map_or(0, |part| part.shape[part.axis]);
+        let first = layouts.first().map(|layout| &layout.tensors[0]);
+        let experts = first.map_or(0, |slice| slice.shape[slice.axis]);
         Self {
-            classes,
+            layouts,
             layers,
             experts,
         }
@@ -197,23 +187,23 @@ impl Weights {
         self.layers.len() * self.experts
     }
 
-    pub(crate) fn class_of(&self, expert: usize) -> &Class {
-        &self.classes[self.layers[expert / self.experts].class]
+    pub(crate) fn layout_of(&self, expert: usize) -> &ExpertLayout {
+        &self.layouts[self.layers[expert / self.experts].layout]
     }
 
-    /// The addresses of each part of an expert.
+    /// The addresses of each tensor of an expert.
     pub(crate) fn spans(&self, expert: usize) -> impl Iterator<Item = Range<usize>> {
         let tensors = &self.layers[expert / self.experts].tensors;
         tensors
             .iter()
-            .zip(&self.class_of(expert).parts)
-            .map(move |(tensor, part)| {
-                let start = tensor.address() + expert % self.experts * part.bytes;
-                start..start + part.bytes
+            .zip(&self.layout_of(expert).tensors)
+            .map(move |(tensor, slice)| {
+                let start = tensor.address() + expert % self.experts * slice.bytes;
+                start..start + slice.bytes
             })
     }
 
-    /// Each part of an expert. Not after a dry run, whose tensors have no memory.
+    /// Each tensor of an expert. Not after a dry run, whose tensors have no memory.
     pub(crate) fn bytes(&self, expert: usize) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the tensors lie in host memory that is never written and outlives the executor.
         self.spans(expert)

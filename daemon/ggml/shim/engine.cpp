@@ -54,7 +54,9 @@ void berth_optimize(ggml_backend_t backend, ggml_cgraph * graph, ggml_backend_gr
 }
 
 void berth_keep_until(ggml_backend_graph_optimize_params * hooks, ggml_tensor * tensor, ggml_tensor * until) {
-    hooks->add_alloc_dep(hooks->user_data, tensor, until);
+    if (hooks->add_alloc_dep) {
+        hooks->add_alloc_dep(hooks->user_data, tensor, until);
+    }
 }
 
 #define OF_PLUGIN(plugin, name) reinterpret_cast<decltype(&name)>(ggml_backend_reg_get_proc_address(plugin, #name))

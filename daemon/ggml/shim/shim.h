@@ -31,8 +31,8 @@ enum llama_pooling_type berth_pooling(const struct llama_model * model);
 bool berth_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length, llama_token * tokens,
                     int32_t room, bool add_control, bool parse_control, int32_t * count);
 
-// These call a back end's function by its pointer, which Rust could not do under a guard. One that
-// the back end lacks does nothing.
+// These call a back end's function by its pointer, which Rust could not do under a guard. The first
+// four do nothing where it is missing; the RPC plug-in always has the last two.
 void berth_set_threads(ggml_backend_t backend, int threads);
 bool berth_copy_async(ggml_backend_t from, ggml_backend_t to, const struct ggml_tensor * source, struct ggml_tensor * target);
 void berth_optimize(ggml_backend_t backend, struct ggml_cgraph * graph, struct ggml_backend_graph_optimize_params * hooks);

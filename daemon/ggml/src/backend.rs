@@ -1,10 +1,10 @@
-//! A device's queue of work.
+//! A ggml back end: one queue of work on a device.
 
 use std::ops::Deref;
 use std::sync::{Mutex, PoisonError};
 
 use crate::runtime::failure;
-use crate::{Device, Result, sys};
+use crate::{Device, Result, Tensor, sys};
 
 /// Runs its work in order. ggml lets one thread at a time use it.
 #[derive(Debug)]
@@ -32,6 +32,18 @@ impl Backend {
     /// The pointer is for use while the guard lives.
     pub fn lock(&self) -> impl Deref<Target = sys::ggml_backend_t> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Queues a copy of `bytes` to `offset` within `tensor`.
+    ///
+    /// # Safety
+    /// The tensor lies on this device, and the bytes stay as they are until [`Self::synchronize`].
+    pub unsafe fn write_async(&self, tensor: Tensor, offset: usize, bytes: &[u8]) {
+        let (from, size) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the caller's promise; ggml checks the bounds.
+        unsafe {
+            sys::ggml_backend_tensor_set_async(*self.lock(), tensor.raw(), from, offset, size)
+        }
     }
 
     /// Waits until all queued work is done.

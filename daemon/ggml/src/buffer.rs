@@ -1,4 +1,4 @@
-//! A device's memory.
+//! ggml's buffer types and buffers: a device's memory.
 
 use std::ptr::NonNull;
 
@@ -66,14 +66,14 @@ impl BufferType {
 
     pub fn allocate(self, bytes: usize) -> Result<Buffer> {
         // SAFETY: the type is live, and the new buffer is ours alone.
-        unsafe { Buffer::from_raw(sys::ggml_backend_buft_alloc_buffer(self.0, bytes)) }.ok_or_else(
-            || {
-                failure(format_args!(
-                    "cannot allocate {bytes} bytes of {} memory",
-                    self.name()
-                ))
-            },
-        )
+        let raw = unsafe { sys::ggml_backend_buft_alloc_buffer(self.0, bytes) };
+        let refused = || {
+            failure(format!(
+                "cannot allocate {bytes} bytes of {} memory",
+                self.name()
+            ))
+        };
+        NonNull::new(raw).map(Buffer).ok_or_else(refused)
     }
 }
 
@@ -85,12 +85,6 @@ pub struct Buffer(NonNull<sys::ggml_backend_buffer>);
 unsafe impl Send for Buffer {}
 
 impl Buffer {
-    /// # Safety
-    /// `raw` is null, or a buffer that nothing else frees.
-    pub unsafe fn from_raw(raw: sys::ggml_backend_buffer_t) -> Option<Self> {
-        NonNull::new(raw).map(Self)
-    }
-
     pub fn raw(&self) -> sys::ggml_backend_buffer_t {
         self.0.as_ptr()
     }

@@ -91,8 +91,7 @@ pub struct Context {
 impl Context {
     pub fn new(model: &Arc<Model>, options: &ContextOptions) -> Result<Self> {
         let (cache, whole_inputs) = (options.cache.raw(), model.takes_whole_inputs());
-        // SAFETY: the model is live.
-        let pooling_type = match unsafe { sys::berth_pooling(model.raw()) } {
+        let pooling_type = match model.pooling() {
             // An encoder whose file does not say is pooled as most of its kind are.
             sys::LLAMA_POOLING_TYPE_UNSPECIFIED | sys::LLAMA_POOLING_TYPE_NONE if whole_inputs => {
                 sys::LLAMA_POOLING_TYPE_MEAN

@@ -70,7 +70,7 @@ impl CustomDevice for Dummy {
 }
 
 impl DummyDevice {
-    /// The engine tells memories apart by name, so each stand-in of a model needs its own label.
+    /// The engine tells buffer types apart by name, so each of a model's needs its own label.
     pub fn new(label: &str) -> Self {
         let functions = sys::ggml_backend_buffer_type_i {
             get_name: Some(name),

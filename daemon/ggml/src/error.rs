@@ -1,3 +1,5 @@
+//! This crate's error.
+
 /// What the engine could not do, with the cause that it logged.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]

@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use crate::runtime::failure;
-use crate::{BufferType, Device, Error, Result, Vocab, Weight, c_path, init, owned, sys};
+use crate::{BufferType, Device, Error, Result, Tensor, Vocab, Weight, c_path, init, owned, sys};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LoadMode {
@@ -84,15 +84,15 @@ unsafe impl Send for Model {}
 unsafe impl Sync for Model {}
 
 impl Model {
-    /// `path` is the first shard. `progress` gets the share loaded, from 0 to 1.
+    /// `path` is the first shard. `progress` gets the fraction loaded, from 0 to 1.
     pub fn load(
         path: &Path,
         options: &ModelOptions,
         mut progress: &mut dyn FnMut(f32),
     ) -> Result<Arc<Self>> {
-        unsafe extern "C" fn report(share: f32, user: *mut c_void) -> bool {
+        unsafe extern "C" fn report(fraction: f32, user: *mut c_void) -> bool {
             // SAFETY: `user` is the address of `progress` below, which outlives the load.
-            unsafe { (*user.cast::<&mut dyn FnMut(f32)>())(share) };
+            unsafe { (*user.cast::<&mut dyn FnMut(f32)>())(fraction) };
             true
         }
 
@@ -110,7 +110,7 @@ impl Model {
             .collect();
         // SAFETY: no arguments.
         let most_devices = unsafe { sys::llama_max_devices() };
-        // The CPU takes one of the scheduler's places.
+        // The CPU takes one of the places in ggml's scheduler.
         if split.len() >= most_devices {
             return Err(Error(format!(
                 "the engine takes at most {} devices for one model",
@@ -202,15 +202,11 @@ impl Model {
         unsafe { Vocab::of(self.raw()) }
     }
 
-    pub fn layers(&self) -> u32 {
-        // SAFETY: the model is live.
-        unsafe { sys::llama_model_n_layer(self.raw()) as u32 }
-    }
-
     /// The layers that a split counts, before the output: prediction heads are among them.
     pub fn placed_layers(&self) -> u32 {
+        let raw = self.raw();
         // SAFETY: the model is live.
-        self.layers() + unsafe { sys::llama_model_n_layer_nextn(self.raw()) as u32 }
+        unsafe { (sys::llama_model_n_layer(raw) + sys::llama_model_n_layer_nextn(raw)) as u32 }
     }
 
     /// The context that it was trained for.
@@ -225,15 +221,15 @@ impl Model {
         unsafe { sys::llama_model_n_swa(self.raw()) as u32 }
     }
 
+    pub(crate) fn pooling(&self) -> sys::llama_pooling_type {
+        // SAFETY: the model is live.
+        unsafe { sys::berth_pooling(self.raw()) }
+    }
+
     pub fn embedder(&self) -> Embedder {
         // SAFETY: the model is live.
-        let (causal, pooling) = unsafe {
-            (
-                sys::berth_is_causal(self.raw()),
-                sys::berth_pooling(self.raw()),
-            )
-        };
-        match pooling {
+        let causal = unsafe { sys::berth_is_causal(self.raw()) };
+        match self.pooling() {
             sys::LLAMA_POOLING_TYPE_RANK => Embedder::Score,
             sys::LLAMA_POOLING_TYPE_MEAN | sys::LLAMA_POOLING_TYPE_CLS => Embedder::WholeInput,
             _ if causal => Embedder::LastToken,
@@ -276,12 +272,10 @@ impl Model {
     /// Every tensor that the engine uses. One that it keeps in two places is listed twice.
     pub fn weights(&self) -> Vec<Weight<'_>> {
         unsafe extern "C" fn push(list: *mut c_void, raw: *mut sys::ggml_tensor) {
-            // SAFETY: `list` is the address of the vector below.
+            // SAFETY: `list` is the address of the vector below, which borrows the tensor's model.
             unsafe {
-                (*list.cast::<Vec<Weight>>()).push(Weight {
-                    raw,
-                    model: PhantomData,
-                })
+                let weight = Tensor::from_raw(raw).map(|tensor| Weight(tensor, PhantomData));
+                (*list.cast::<Vec<Weight>>()).extend(weight)
             }
         }
         let mut weights: Vec<Weight> = Vec::new();

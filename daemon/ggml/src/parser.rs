@@ -41,7 +41,7 @@ impl Parser {
     }
 
     /// `answer` is all that follows the prompt. If it is `partial`, what may yet turn out to be
-    /// a mark is left out.
+    /// a tag is left out.
     pub fn parse(&self, answer: &str, partial: bool) -> Result<Parsed> {
         let (text, length) = (answer.as_ptr().cast(), answer.len());
         // SAFETY: the parser is live, and the shim reads `length` bytes.

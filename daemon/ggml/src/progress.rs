@@ -2,15 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-static PIECES: AtomicU64 = AtomicU64::new(0);
+static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
-/// One more piece of work is done: an operation, a tensor, a step.
+/// Something more is done: an operation, a tensor, a step.
 pub fn note_progress() {
-    PIECES.fetch_add(1, Ordering::Relaxed);
+    PROGRESS.fetch_add(1, Ordering::Relaxed);
 }
 
 pub fn progress() -> u64 {
-    PIECES.load(Ordering::Relaxed)
+    PROGRESS.load(Ordering::Relaxed)
 }
 
 /// The CPU back end asks after each operation whether to abort.

@@ -88,10 +88,9 @@ impl Quant {
             }
             sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &parameters)
         };
-        if status == 0 {
-            Ok(())
-        } else {
-            Err(failure(format_args!("cannot quantise to {}", self.name)))
+        match status {
+            0 => Ok(()),
+            _ => Err(failure(format_args!("cannot quantise to {}", self.name))),
         }
     }
 }

@@ -55,22 +55,14 @@ impl Sampler {
             let chain =
                 sys::llama_sampler_chain_init(sys::llama_sampler_chain_params { no_perf: true });
             let add = |sampler| sys::llama_sampler_chain_add(chain, sampler);
-            add(sys::llama_sampler_init_penalties(
-                size,
-                REPEAT_WINDOW,
-                options.repeat_penalty,
-                0.0,
-                0.0,
-            ));
+            let penalise = |window, repeat, frequency, presence| {
+                add(sys::llama_sampler_init_penalties(
+                    size, window, repeat, frequency, presence,
+                ))
+            };
             let (frequency, presence) = (options.frequency_penalty, options.presence_penalty);
-            add(sys::llama_sampler_init_penalties(
-                size,
-                options.longest_answer as i32,
-                1.0,
-                frequency,
-                presence,
-            ));
-
+            penalise(REPEAT_WINDOW, options.repeat_penalty, 0.0, 0.0);
+            penalise(options.longest_answer as i32, 1.0, frequency, presence);
             if greedy {
                 add(sys::llama_sampler_init_greedy());
             } else {
@@ -102,10 +94,10 @@ impl Sampler {
         }
         self.candidates.clear();
         // Listing and sorting the whole vocabulary would take longer than a layer of a small model.
-        let floor = self
+        let threshold = self
             .contenders
-            .map_or(f32::NEG_INFINITY, |count| floor_of_largest(logits, count));
-        let listed = (0..).zip(logits).filter(|&(_, &logit)| logit >= floor);
+            .map_or(f32::NEG_INFINITY, |count| threshold_for_top(logits, count));
+        let listed = (0..).zip(logits).filter(|&(_, &logit)| logit >= threshold);
         self.candidates
             .extend(listed.map(|(id, &logit)| sys::llama_token_data { id, logit, p: 0.0 }));
         for &(token, bias) in &self.logit_bias {
@@ -151,7 +143,7 @@ impl Drop for Sampler {
 }
 
 /// A value that none of the `count` largest lies below: the least of as many runs' peaks.
-fn floor_of_largest(logits: &[f32], count: usize) -> f32 {
+fn threshold_for_top(logits: &[f32], count: usize) -> f32 {
     let mut peaks = [f32::NEG_INFINITY; 256];
     for run in logits.chunks(peaks.len()) {
         for (peak, &logit) in peaks.iter_mut().zip(run) {
@@ -169,13 +161,13 @@ fn floor_of_largest(logits: &[f32], count: usize) -> f32 {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_floor_keeps_the_largest_and_few_others() {
+    fn the_threshold_keeps_the_largest_and_few_others() {
         let logits: Vec<f32> = (0..5000)
             .map(|index| (index * 2741 % 5000) as f32)
             .collect();
         let kept = |count| {
-            let floor = super::floor_of_largest(&logits, count);
-            logits.iter().filter(|&&logit| logit >= floor).count()
+            let threshold = super::threshold_for_top(&logits, count);
+            logits.iter().filter(|&&logit| logit >= threshold).count()
         };
         assert_eq!((kept(1), kept(257)), (1, 5000));
         assert!((40..80).contains(&kept(40)));

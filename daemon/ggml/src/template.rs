@@ -45,7 +45,7 @@ pub struct Rendered {
     pub format: Format,
 }
 
-/// How the model marks the parts of its answer.
+/// How the model sets reasoning, text and tool calls apart in its answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Format {
     /// The end of the prompt, with which the answer's turn begins.

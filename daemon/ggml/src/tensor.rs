@@ -4,20 +4,20 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::sys;
+use crate::{Buffer, BufferType, sys};
 
 /// Does not keep its tensor alive. Only unsafe code makes one, and answers for how long it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tensor(NonNull<sys::ggml_tensor>);
 
-// SAFETY: a description is only read through a handle, and it changes only while one thread has it.
+// SAFETY: a description changes only before it is shared: as it is made, and as it gets its memory.
 unsafe impl Send for Tensor {}
 // SAFETY: as above.
 unsafe impl Sync for Tensor {}
 
 impl Tensor {
     /// # Safety
-    /// `raw` is null, or a tensor that outlives every use of the handle.
+    /// `raw` is null, or a tensor that, with its memory, outlives every use of the handle.
     pub unsafe fn from_raw(raw: *const sys::ggml_tensor) -> Option<Self> {
         NonNull::new(raw.cast_mut()).map(Self)
     }
@@ -43,7 +43,7 @@ impl Tensor {
     }
 
     /// Whether this node of a graph has values, and is on the branch that the step takes.
-    pub fn is_wanted(self) -> bool {
+    pub fn is_computed(self) -> bool {
         self.bytes() > 0 && self.info().flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0
     }
 
@@ -105,13 +105,7 @@ impl Tensor {
 
     pub fn buffer(self) -> sys::ggml_backend_buffer_t {
         // SAFETY: the tensor is live, and so is what it views.
-        unsafe {
-            (*(*self.raw())
-                .view_src
-                .as_ref()
-                .map_or(self.raw().cast_const(), std::ptr::from_ref))
-            .buffer
-        }
+        unsafe { (*Self::from_raw((*self.raw()).view_src).unwrap_or(self).raw()).buffer }
     }
 
     pub fn name(&self) -> &str {
@@ -123,16 +117,12 @@ impl Tensor {
 
     pub fn operation_name(self) -> String {
         // SAFETY: the tensor is live, and ggml returns a static C string.
-        unsafe { CStr::from_ptr(sys::ggml_op_desc(self.raw())) }
-            .to_string_lossy()
-            .into_owned()
+        unsafe { crate::owned(sys::ggml_op_desc(self.raw())) }
     }
 
     /// Whether running it does nothing.
     pub fn is_view(self) -> bool {
-        use sys::{
-            GGML_OP_NONE, GGML_OP_PERMUTE, GGML_OP_RESHAPE, GGML_OP_TRANSPOSE, GGML_OP_VIEW,
-        };
+        use sys::*;
         matches!(
             self.op(),
             GGML_OP_NONE | GGML_OP_VIEW | GGML_OP_RESHAPE | GGML_OP_PERMUTE | GGML_OP_TRANSPOSE
@@ -168,7 +158,7 @@ impl Tensor {
     }
 
     /// The bytes that it takes in a buffer of this type, with the padding that kernels read into.
-    pub fn room(self, buffer_type: crate::BufferType) -> usize {
+    pub fn alloc_size(self, buffer_type: BufferType) -> usize {
         // SAFETY: both are live.
         let bytes = unsafe { sys::ggml_backend_buft_get_alloc_size(buffer_type.raw(), self.raw()) };
         bytes.next_multiple_of(buffer_type.alignment())
@@ -188,13 +178,11 @@ impl Tensor {
     }
 
     /// Places it `offset` bytes into `buffer`, which has to be kept for as long as the tensor.
-    pub fn place_in(self, buffer: &crate::Buffer, offset: usize) {
+    pub fn place_in(self, buffer: &Buffer, offset: usize) {
         // SAFETY: the buffer is live, and ggml checks that the tensor has no memory and fits.
         unsafe {
-            self.place(
-                buffer.raw(),
-                sys::ggml_backend_buffer_get_base(buffer.raw()) as usize + offset,
-            )
+            let base = sys::ggml_backend_buffer_get_base(buffer.raw());
+            self.place(buffer.raw(), base as usize + offset)
         }
     }
 

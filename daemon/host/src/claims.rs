@@ -17,18 +17,18 @@ impl Claims {
     pub fn includes(self, node: Tensor) -> bool {
         match (self, Operation::of(node)) {
             (Self::Nothing, _) => false,
-            (_, Some(Operation::Product(_) | Operation::Attention(_))) => true,
+            (_, Some(Operation::MulMat(_) | Operation::Attention(_))) => true,
             (_, operation) => self == Self::All && (operation.is_some() || is_light(node)),
         }
     }
 }
 
-/// Up to this many bytes, an operation is done before a team of threads has met.
+/// Up to this many bytes, an operation is done before the threads have all started.
 const LIGHT_BYTES: usize = 128 << 10;
 
 /// Whether one of ggml's own operations is small enough to run on one thread. Between the
-/// products of a decode step these would otherwise cost a barrier each, and a trip through the
-/// scheduler.
+/// products of a decode step these would otherwise cost a barrier each, and a trip through
+/// ggml's scheduler.
 fn is_light(node: Tensor) -> bool {
     let small = |tensor: Tensor| tensor.bytes() <= LIGHT_BYTES;
     match node.op() {

@@ -9,7 +9,7 @@ use crate::format;
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     /// A weight times activations. The weight then needs no repacked copy.
-    Product(Tensor),
+    MulMat(Tensor),
     Attention(Tensor),
     DeltaNet(Tensor),
     /// Each row times a factor of its own, as the router weighs the experts. ggml takes these
@@ -25,14 +25,14 @@ fn has_float_rows(tensor: Tensor) -> bool {
 }
 
 /// The weight is one matrix, or one for each head of the input, as in latent attention.
-fn is_product(matrix: Tensor, input: Tensor) -> bool {
+fn is_weight_mul_mat(matrix: Tensor, input: Tensor) -> bool {
     (matrix.is_view() && matrix.is_weight() && matrix.is_on_host())
         && (format(matrix.kind()).is_some() && matrix.is_contiguous() && matrix.size(3) == 1)
-        && (has_float_rows(input) || is_one_run(matrix, input))
+        && (has_float_rows(input) || is_flat(matrix, input))
 }
 
 /// Whether all the input's dimensions only count rows.
-fn is_one_run(matrix: Tensor, input: Tensor) -> bool {
+fn is_flat(matrix: Tensor, input: Tensor) -> bool {
     matrix.size(2) == 1 && input.is_dense_f32()
 }
 
@@ -89,9 +89,9 @@ unsafe fn run_delta_net(node: Tensor, kernels: &Kernels, output: &mut [f32]) {
     let (results, states) =
         output.split_at_mut(output.len() - source(5).bytes() / size_of::<f32>());
     let sequences = source(5).size(3);
-    let parts = (results.chunks_mut(results.len() / sequences))
+    let outputs = (results.chunks_mut(results.len() / sequences))
         .zip(states.chunks_mut(states.len() / sequences));
-    for (sequence, (results, state)) in parts.enumerate() {
+    for (sequence, (results, state)) in outputs.enumerate() {
         let rows = |index| {
             // SAFETY: the caller's promise.
             let all: Heads<f32> = unsafe { heads(source(index)) };
@@ -134,8 +134,8 @@ unsafe fn heads<'m, T: Pod>(tensor: Tensor) -> Heads<'m, T> {
 impl Operation {
     pub fn of(node: Tensor) -> Option<Self> {
         let operation = match node.op() {
-            sys::GGML_OP_MUL_MAT if is_product(node.source(0)?, node.source(1)?) => {
-                Self::Product(node)
+            sys::GGML_OP_MUL_MAT if is_weight_mul_mat(node.source(0)?, node.source(1)?) => {
+                Self::MulMat(node)
             }
             sys::GGML_OP_FLASH_ATTN_EXT if is_plain_attention(node) => Self::Attention(node),
             sys::GGML_OP_GATED_DELTA_NET if is_plain_delta_net(node) => Self::DeltaNet(node),
@@ -148,13 +148,13 @@ impl Operation {
     }
 
     /// # Safety
-    /// The scheduler has given this node to the accelerator, and is running its graph.
+    /// ggml's scheduler has given this node to the accelerator, and is running its graph.
     pub unsafe fn run(self, kernels: &mut Kernels) {
-        let (Self::Product(node)
+        let (Self::MulMat(node)
         | Self::Attention(node)
         | Self::DeltaNet(node)
         | Self::RowFactors(node)) = self;
-        if !node.is_wanted() {
+        if !node.is_computed() {
             return;
         }
         let source = |index| node.source(index).expect("it was checked");
@@ -164,12 +164,12 @@ impl Operation {
         unsafe {
             let output = cast_slice_mut(node.host_bytes_mut());
             match self {
-                Self::Product(_) => {
+                Self::MulMat(_) => {
                     let (matrix, weights) = (source(0), source(0).host_bytes());
                     let matrices =
                         Projection::plain(format_of(0), weights, matrix.size(0), matrix.size(1));
                     let mut input = heads(source(1));
-                    if is_one_run(matrix, source(1)) {
+                    if is_flat(matrix, source(1)) {
                         input = Heads::rows(input.data, input.width);
                     }
                     kernels.multiply(&matrices, input, output);

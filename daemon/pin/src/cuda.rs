@@ -1,6 +1,6 @@
 //! CUDA's driver, loaded at run time: facts about its devices, and registration of host memory.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::ops::Range;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
@@ -67,7 +67,7 @@ fn describe(ordinal: i32) -> Result<CudaDevice, Error> {
 
 /// Registers host memory for every CUDA device of this process.
 #[derive(Debug)]
-pub struct Registrar {
+pub struct CudaRegistry {
     device: sys::CUdevice,
     /// The primary context, which the engine uses too.
     context: sys::CUcontext,
@@ -75,9 +75,9 @@ pub struct Registrar {
 }
 
 // SAFETY: a context may be made current on any thread, and each call below does so first.
-unsafe impl Send for Registrar {}
+unsafe impl Send for CudaRegistry {}
 
-impl Registrar {
+impl CudaRegistry {
     /// For the CUDA devices with these ordinals, of which there is at least one.
     pub fn new(ordinals: &[u32]) -> Result<Self, Error> {
         let known = cuda_devices()?.len();
@@ -116,19 +116,14 @@ impl Registrar {
         pages: &Range<usize>,
         read_only: bool,
     ) -> Result<(), Error> {
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE
-            | if read_only {
-                sys::CU_MEMHOSTREGISTER_READ_ONLY
-            } else {
-                0
-            };
+        let mut flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        if read_only {
+            flags |= sys::CU_MEMHOSTREGISTER_READ_ONLY;
+        }
         // SAFETY: the context is retained, and the caller keeps the pages mapped.
         unsafe {
             result::ctx::set_current(self.context)?;
-            Ok(
-                sys::cuMemHostRegister_v2(pages.start as *mut c_void, pages.len(), flags)
-                    .result()?,
-            )
+            Ok(sys::cuMemHostRegister_v2(pages.start as *mut _, pages.len(), flags).result()?)
         }
     }
 
@@ -136,12 +131,12 @@ impl Registrar {
         // SAFETY: the context is retained, and the driver refuses an address that it does not know.
         unsafe {
             result::ctx::set_current(self.context)?;
-            Ok(sys::cuMemHostUnregister(pages.start as *mut c_void).result()?)
+            Ok(sys::cuMemHostUnregister(pages.start as *mut _).result()?)
         }
     }
 }
 
-impl Drop for Registrar {
+impl Drop for CudaRegistry {
     fn drop(&mut self) {
         // SAFETY: this matches the retain in `new`.
         let _ = unsafe { result::primary_ctx::release(self.device) };

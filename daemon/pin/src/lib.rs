@@ -2,17 +2,17 @@
 
 #![allow(unsafe_code)]
 
+mod chunks;
 mod cuda;
 mod error;
-mod granules;
 mod pages;
 mod pins;
 mod staging;
 mod upload;
 
-pub use cuda::{CudaDevice, Registrar, cuda_devices};
+pub use cuda::{CudaDevice, CudaRegistry, cuda_devices};
 pub use error::Error;
 pub use pages::page_size;
-pub use pins::{Backing, Lease, PinSetup, Pinned, Pins};
-pub use staging::PIECE;
-pub use upload::Sink;
+pub use pins::{Backing, PinSetup, Pins};
+pub use staging::MAX_COPY;
+pub use upload::UploadSink;

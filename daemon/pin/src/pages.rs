@@ -42,11 +42,11 @@ pub(crate) fn read_in(bytes: &Range<usize>) -> nix::Result<()> {
     advise(bytes, libc::MADV_POPULATE_READ)
 }
 
-/// Reads a file's pages in, and parts them from their neighbours.
+/// Reads a file's pages in, and separates them from their neighbours.
 ///
 /// The kernel caches files in folios of up to 2 MiB. One that is partly locked either stays whole,
 /// beyond the lease, or loses its lock when it is split. This advice splits it now.
-pub(crate) fn set_apart(pages: &Range<usize>) -> nix::Result<()> {
+pub(crate) fn split_folios(pages: &Range<usize>) -> nix::Result<()> {
     read_in(pages)?;
     advise(pages, libc::MADV_COLD)
 }
@@ -76,7 +76,7 @@ fn advise(bytes: &Range<usize>, advice: libc::c_int) -> nix::Result<()> {
     }
 }
 
-/// Anonymous memory that stands in for part of a file's mapping, at the same address, until it
+/// Anonymous memory that replaces part of a file's mapping, at the same address, until it
 /// is dropped. CUDA can register such a copy on any card, and readers notice nothing.
 #[derive(Debug)]
 pub(crate) struct AnonymousCopy {

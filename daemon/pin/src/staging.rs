@@ -5,7 +5,7 @@ use std::ops::Range;
 use memmap2::MmapMut;
 
 /// The largest single copy. A longer one would delay the small copies of decoding behind it.
-pub const PIECE: usize = 1 << 20;
+pub const MAX_COPY: usize = 1 << 20;
 const ALIGNMENT: usize = 64;
 
 #[derive(Debug)]
@@ -27,15 +27,15 @@ impl Staging {
         start..start + self.memory.len()
     }
 
-    /// Copies in a piece. Where the ring starts over, `drain` first waits for the earlier ones.
-    pub(crate) fn stage(&mut self, piece: &[u8], drain: impl FnOnce()) -> &[u8] {
-        if self.used + piece.len() > self.memory.len() {
+    /// Copies `bytes` in. Where the ring starts over, `drain` first waits for the earlier copies.
+    pub(crate) fn stage(&mut self, bytes: &[u8], drain: impl FnOnce()) -> &[u8] {
+        if self.used + bytes.len() > self.memory.len() {
             drain();
             self.used = 0;
         }
-        let room = &mut self.memory[self.used..][..piece.len()];
-        self.used += piece.len().next_multiple_of(ALIGNMENT);
-        room.copy_from_slice(piece);
+        let room = &mut self.memory[self.used..][..bytes.len()];
+        self.used += bytes.len().next_multiple_of(ALIGNMENT);
+        room.copy_from_slice(bytes);
         room
     }
 }
@@ -45,11 +45,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ring_drains_before_it_overwrites_a_piece() {
-        let (mut staging, piece) = (Staging::new(2 * PIECE).unwrap(), vec![7; PIECE]);
+    fn the_ring_drains_before_it_overwrites_a_copy() {
+        let (mut staging, bytes) = (Staging::new(2 * MAX_COPY).unwrap(), vec![7; MAX_COPY]);
         let mut drained_before = Vec::new();
         for index in 0..5 {
-            assert_eq!(staging.stage(&piece, || drained_before.push(index)), piece);
+            assert_eq!(staging.stage(&bytes, || drained_before.push(index)), bytes);
         }
         assert_eq!(drained_before, [2, 4]);
     }

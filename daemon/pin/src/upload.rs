@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::Pins;
-use crate::{Error, PIECE, granules, pages};
+use crate::{Error, MAX_COPY, Pins, chunks, pages};
 
 /// Where an upload goes.
-pub trait Sink {
+pub trait UploadSink {
     /// Starts to copy `bytes` to `offset` within the target of source number `source`. The bytes
     /// stay valid until `drain` has returned, and lie wholly inside one registration or outside all.
     fn put(&mut self, source: usize, offset: usize, bytes: &[u8]);
@@ -19,12 +18,12 @@ fn addresses(bytes: &[u8]) -> Range<usize> {
 }
 
 impl Pins {
-    /// Copies each source in pieces: straight from registered memory, else through staging.
+    /// Copies each source a little at a time: straight from registered memory, else through staging.
     /// After an error nothing has been copied.
     ///
     /// # Panics
     /// If the setup had no `uploads`, or there is no lease yet.
-    pub fn upload(&mut self, sources: &[&[u8]], sink: &mut dyn Sink) -> Result<(), Error> {
+    pub fn upload(&mut self, sources: &[&[u8]], sink: &mut dyn UploadSink) -> Result<(), Error> {
         sources
             .iter()
             .try_for_each(|source| pages::read_in(&addresses(source)))
@@ -37,22 +36,21 @@ impl Pins {
             let mut offset = 0;
             while offset < source.len() {
                 let at = source.as_ptr() as usize + offset;
-                let mut end = at + PIECE.min(source.len() - offset);
-                let first_registered = granules::overlapping(&self.granules, &(at..end))
-                    .find(|&index| self.holds[index].registered)
-                    .map(|index| &self.granules[index]);
+                let mut end = at + MAX_COPY.min(source.len() - offset);
+                let first_registered = chunks::overlapping(&self.chunks, &(at..end))
+                    .find(|&index| self.states[index].registered)
+                    .map(|index| &self.chunks[index]);
                 let direct = first_registered.is_some_and(|pages| pages.start <= at);
                 if let Some(pages) = first_registered {
                     end = end.min(if direct { pages.end } else { pages.start });
                 }
-                let piece = &source[offset..][..end - at];
-                let piece = if direct {
-                    piece
-                } else {
-                    staging.stage(piece, || sink.drain())
+                let bytes = &source[offset..][..end - at];
+                let bytes = match direct {
+                    true => bytes,
+                    false => staging.stage(bytes, || sink.drain()),
                 };
-                sink.put(number, offset, piece);
-                offset += piece.len();
+                sink.put(number, offset, bytes);
+                offset += bytes.len();
             }
         }
         sink.drain();

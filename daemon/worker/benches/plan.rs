@@ -75,7 +75,7 @@ fn planning(survey: &Survey, settings: ContextSettings, scale: u64) -> Duration 
         },
         devices: [8, 12, 16].map(card).into(),
     };
-    let request = PlanInput {
+    let input = PlanInput {
         model: "model",
         policy_name: None,
         machine: &machine,
@@ -84,7 +84,7 @@ fn planning(survey: &Survey, settings: ContextSettings, scale: u64) -> Duration 
         survey,
     };
     median(101, || {
-        berth_plan::plan(&request, &Margins::default()).expect("a plan")
+        berth_plan::plan(&input, &Margins::default()).expect("a plan")
     })
 }
 

@@ -71,7 +71,7 @@ impl CustomDevice for Owner {
 
 type RawType = sys::ggml_backend_buffer_type_t;
 
-/// For the executor's weights, which the scheduler can then tell apart from the CPU's.
+/// For the executor's weights, which ggml's scheduler can then tell apart from the CPU's.
 pub(super) fn weights_type() -> BufferType {
     extern "C" fn name(_: RawType) -> *const c_char {
         Accelerator::NAME.as_ptr()

@@ -38,24 +38,28 @@ impl Adapters {
         };
         let on_devices = (options.devices.iter())
             .flat_map(|&(device, count)| (0..count).map(move |_| Some(device)));
-        let mut homes =
+        let mut dense_devices =
             vec![None; (total_layers as usize).saturating_sub(on_devices.clone().count())];
-        homes.extend(on_devices);
-        let runs_dense = claims != Claims::Nothing && homes.contains(&None);
+        dense_devices.extend(on_devices);
+        let runs_dense = claims != Claims::Nothing && dense_devices.contains(&None);
         let shared: &Shared = Box::leak(Box::new(Shared {
             weights_type: accelerator::weights_type(),
             instructions,
-            homes,
-            queues: Default::default(),
+            dense_devices,
+            backends: Default::default(),
             state: Default::default(),
         }));
-        let is_home =
-            |place: Option<Device>| layers.iter().any(|&layer| shared.home(layer) == place);
-        for (device, _) in (options.devices.iter_mut()).filter(|(device, _)| is_home(Some(*device)))
+        let runs_a_layer = |place: Option<Device>| {
+            layers
+                .iter()
+                .any(|&layer| shared.dense_device(layer) == place)
+        };
+        for (device, _) in
+            (options.devices.iter_mut()).filter(|(device, _)| runs_a_layer(Some(*device)))
         {
             *device = proxy::device(*device, shared);
         }
-        if is_home(None) || runs_dense {
+        if runs_a_layer(None) || runs_dense {
             options
                 .devices
                 .push((accelerator::device(shared, claims), 0));

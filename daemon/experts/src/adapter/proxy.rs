@@ -1,7 +1,7 @@
-//! A GPU as the engine sees it, which also takes its layers' expert regions.
+//! Wraps a GPU so that it also accepts its layers' expert subgraphs, whose weights it lacks.
 //!
-//! The scheduler then gives it whole runs of layers, and activations stay on the GPU for as long
-//! as the experts that they need are there.
+//! ggml's scheduler then gives it whole runs of layers, and activations stay on the GPU for as
+//! long as the experts that they need are there.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use berth_ggml::{Backend, BufferType, CustomDevice, Device, Tensor, sys};
 
 use super::shared::Shared;
-use crate::region;
+use crate::subgraph;
 
 static GUID: [u8; 16] = *b"berth gpu proxy.";
 
@@ -57,38 +57,32 @@ impl CustomDevice for Proxy {
     }
 }
 
-pub(super) fn device(wrapped: Device, shared: &'static Shared) -> Device {
+pub(super) fn device(gpu: Device, shared: &'static Shared) -> Device {
     let functions = sys::ggml_backend_device_i {
-        get_name: forward!(gpu: RawDevice => ggml_backend_dev_name() -> *const c_char),
-        get_description: forward!(gpu: RawDevice => ggml_backend_dev_description() -> *const c_char),
-        get_memory: forward!(gpu: RawDevice => ggml_backend_dev_memory(free: *mut usize, total: *mut usize)),
-        get_type: forward!(gpu: RawDevice => ggml_backend_dev_type() -> sys::ggml_backend_dev_type),
-        get_host_buffer_type: forward!(gpu: RawDevice => ggml_backend_dev_host_buffer_type() -> sys::ggml_backend_buffer_type_t),
-        offload_op: forward!(gpu: RawDevice => ggml_backend_dev_offload_op(operation: *const sys::ggml_tensor) -> bool),
+        get_name: forward!(with_gpu: RawDevice => ggml_backend_dev_name() -> *const c_char),
+        get_description: forward!(with_gpu: RawDevice => ggml_backend_dev_description() -> *const c_char),
+        get_memory: forward!(with_gpu: RawDevice => ggml_backend_dev_memory(free: *mut usize, total: *mut usize)),
+        get_type: forward!(with_gpu: RawDevice => ggml_backend_dev_type() -> sys::ggml_backend_dev_type),
+        get_host_buffer_type: forward!(with_gpu: RawDevice => ggml_backend_dev_host_buffer_type() -> sys::ggml_backend_buffer_type_t),
+        offload_op: forward!(with_gpu: RawDevice => ggml_backend_dev_offload_op(operation: *const sys::ggml_tensor) -> bool),
         get_props: Some(properties),
         init_backend: Some(start),
         ..Proxy::functions()
     };
     // SAFETY: each function answers as the GPU's own does.
-    unsafe {
-        Proxy {
-            shared,
-            gpu: wrapped,
-        }
-        .into_device(functions)
-    }
+    unsafe { Proxy { shared, gpu }.into_device(functions) }
 }
 
 /// # Safety
 /// `proxy` was made by [`device`].
-unsafe fn gpu<T>(proxy: RawDevice, call: impl FnOnce(RawDevice) -> T) -> T {
+unsafe fn with_gpu<T>(proxy: RawDevice, call: impl FnOnce(RawDevice) -> T) -> T {
     // SAFETY: the caller's promise.
     call(unsafe { Proxy::of(proxy) }.gpu.raw())
 }
 
 /// # Safety
 /// `proxy` was made by [`start`] and not yet stopped.
-unsafe fn queue<T>(proxy: RawBackend, call: impl FnOnce(RawBackend) -> T) -> T {
+unsafe fn with_backend<T>(proxy: RawBackend, call: impl FnOnce(RawBackend) -> T) -> T {
     // SAFETY: the caller's promise.
     call(*unsafe { &*(*proxy).context.cast::<Backend>() }.lock())
 }
@@ -96,7 +90,7 @@ unsafe fn queue<T>(proxy: RawBackend, call: impl FnOnce(RawBackend) -> T) -> T {
 unsafe extern "C" fn properties(proxy: RawDevice, to: *mut sys::ggml_backend_dev_props) {
     // SAFETY: ggml passes the proxy and a valid pointer.
     unsafe {
-        gpu(proxy, |gpu| sys::ggml_backend_dev_get_props(gpu, to));
+        with_gpu(proxy, |gpu| sys::ggml_backend_dev_get_props(gpu, to));
         // Events serve only pipeline parallelism, which is off.
         (*to).caps.events = false;
     }
@@ -105,16 +99,16 @@ unsafe extern "C" fn properties(proxy: RawDevice, to: *mut sys::ggml_backend_dev
 unsafe extern "C" fn start(device: RawDevice, _: *const c_char) -> RawBackend {
     // SAFETY: ggml passes the proxy.
     let Proxy { shared, gpu } = unsafe { Proxy::of(device) };
-    let Ok(shared_queue) = shared.queue(*gpu) else {
+    let Ok(shared_backend) = shared.backend(*gpu) else {
         return std::ptr::null_mut();
     };
     let iface = sys::ggml_backend_i {
-        get_name: forward!(queue: RawBackend => ggml_backend_name() -> *const c_char),
-        synchronize: forward!(queue: RawBackend => ggml_backend_synchronize()),
-        set_tensor_async: forward!(queue: RawBackend => ggml_backend_tensor_set_async(
+        get_name: forward!(with_backend: RawBackend => ggml_backend_name() -> *const c_char),
+        synchronize: forward!(with_backend: RawBackend => ggml_backend_synchronize()),
+        set_tensor_async: forward!(with_backend: RawBackend => ggml_backend_tensor_set_async(
             tensor: *mut sys::ggml_tensor, from: *const c_void, offset: usize, bytes: usize
         )),
-        get_tensor_async: forward!(queue: RawBackend => ggml_backend_tensor_get_async(
+        get_tensor_async: forward!(with_backend: RawBackend => ggml_backend_tensor_get_async(
             tensor: *const sys::ggml_tensor, to: *mut c_void, offset: usize, bytes: usize
         )),
         cpy_tensor_async: Some(copy),
@@ -126,7 +120,7 @@ unsafe extern "C" fn start(device: RawDevice, _: *const c_char) -> RawBackend {
         guid: (&raw const GUID).cast_mut(),
         iface,
         device,
-        context: Arc::into_raw(shared_queue).cast_mut().cast(),
+        context: Arc::into_raw(shared_backend).cast_mut().cast(),
     }))
 }
 
@@ -144,15 +138,16 @@ unsafe extern "C" fn copy(
 ) -> bool {
     // SAFETY: `to` is a proxy, and `from` is one if it has our GUID.
     unsafe {
-        let copy = |from| queue(to, |to| sys::berth_copy_async(from, to, source, target));
+        let copy = |from| with_backend(to, |to| sys::berth_copy_async(from, to, source, target));
         match std::ptr::eq((*from).guid, &GUID) {
-            true => from != to && queue(from, copy),
+            // Two proxies may wrap one back end, whose lock cannot be taken twice.
+            true => (*from).context != (*to).context && with_backend(from, copy),
             false => copy(from),
         }
     }
 }
 
-/// Lets the GPU reorder each piece by itself, so that nothing moves into or across a region.
+/// Lets the GPU reorder each segment by itself, so that nothing moves into or across a subgraph.
 unsafe extern "C" fn optimize(
     proxy: RawBackend,
     graph: *mut sys::ggml_cgraph,
@@ -161,13 +156,13 @@ unsafe extern "C" fn optimize(
     // SAFETY: ggml passes the proxy, a live graph and its hooks; each range lies within the graph.
     unsafe {
         let nodes = Tensor::nodes(graph);
-        for piece in region::pieces(&nodes, Proxy::of((*proxy).device).shared.weights_type) {
-            if piece.layer.is_none() {
-                let (start, end) = (piece.nodes.start as i32, piece.nodes.end as i32);
+        for segment in subgraph::segments(&nodes, Proxy::of((*proxy).device).shared.weights_type) {
+            if segment.layer.is_none() {
+                let (start, end) = (segment.nodes.start as i32, segment.nodes.end as i32);
                 let mut view = sys::ggml_graph_view(graph, start, end);
-                queue(proxy, |gpu| sys::berth_optimize(gpu, &mut view, hooks));
-            } else if let Some((input, output)) = region::ends(&nodes[piece.nodes]) {
-                // One share writes its rows while another has yet to read the input.
+                with_backend(proxy, |gpu| sys::berth_optimize(gpu, &mut view, hooks));
+            } else if let Some([input, _, output]) = subgraph::boundary(&nodes[segment.nodes]) {
+                // One device writes its rows while another has yet to read the input.
                 sys::berth_keep_until(hooks, input.raw(), output.raw());
             }
         }

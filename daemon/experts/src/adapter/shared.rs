@@ -9,8 +9,8 @@ use berth_host::Operation;
 use berth_kernels::Instructions;
 
 use crate::dispatch::Dispatcher;
-use crate::region::{self, Region};
-use crate::weights::Weights;
+use crate::subgraph::{self, ExpertSubgraph};
+use crate::weights::ExpertWeights;
 use crate::{Error, Result};
 
 const MOST_PARSED_GRAPHS: usize = 1024;
@@ -19,11 +19,11 @@ pub(crate) struct Shared {
     pub weights_type: BufferType,
     /// `None` where the host uses ggml's kernels throughout.
     pub instructions: Option<Instructions>,
-    /// For each layer, the device that runs its dense part; `None` is the host.
-    pub homes: Vec<Option<Device>>,
-    /// A proxy and the executor share one queue on a device, so that their work stays in order.
-    pub queues: Mutex<HashMap<Device, Weak<Backend>>>,
-    /// Only a thread that runs steps takes this lock.
+    /// For each layer, the device that runs all but its experts; `None` is the host.
+    pub dense_devices: Vec<Option<Device>>,
+    /// A proxy and the executor share one back end on a device, so that their work stays in order.
+    pub backends: Mutex<HashMap<Device, Weak<Backend>>>,
+    /// Only a thread that runs steps or makes contexts takes this lock.
     pub state: Mutex<State>,
 }
 
@@ -37,15 +37,15 @@ pub(crate) struct State {
     parsed: HashMap<u64, Vec<Parsed>>,
 }
 
-/// A part of the engine's graph.
+/// A run of nodes of the engine's graph, by who computes it.
 enum Parsed {
-    Region(Box<Region>, View),
+    Experts(Box<ExpertSubgraph>, View),
     Dense(Operation),
     /// For the wrapped GPU, or one thread of the CPU.
     Forwarded(View),
 }
 
-/// Each has an id of its own, so that a GPU can replay it.
+/// Each has an id of its own, so that a GPU can record it once.
 struct View(sys::ggml_cgraph);
 
 // SAFETY: it is used only by the thread that runs the graph which it views.
@@ -56,37 +56,38 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn home(&self, layer: u32) -> Option<Device> {
-        self.homes.get(layer as usize).copied().flatten()
+    pub(crate) fn dense_device(&self, layer: u32) -> Option<Device> {
+        self.dense_devices.get(layer as usize).copied().flatten()
     }
 
-    /// Whether the adapter for `home` runs the operation; `None` if it is none of the executor's.
-    pub(crate) fn claims(&self, operation: Tensor, home: Option<Device>) -> Option<bool> {
-        region::claim(operation, self.weights_type).map(|layer| self.home(layer) == home)
+    /// Whether the adapter for `device` runs the operation; `None` if it is none of the executor's.
+    pub(crate) fn claims(&self, operation: Tensor, device: Option<Device>) -> Option<bool> {
+        subgraph::layer_of(operation, self.weights_type)
+            .map(|layer| self.dense_device(layer) == device)
     }
 
-    pub(crate) fn queue(&self, device: Device) -> Result<Arc<Backend>> {
-        let mut queues = self.queues.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(queue) = queues.get(&device).and_then(Weak::upgrade) {
-            return Ok(queue);
+    pub(crate) fn backend(&self, device: Device) -> Result<Arc<Backend>> {
+        let mut backends = self.backends.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(backend) = backends.get(&device).and_then(Weak::upgrade) {
+            return Ok(backend);
         }
-        let queue = Arc::new(Backend::new(device, 1)?);
-        queues.insert(device, Arc::downgrade(&queue));
-        Ok(queue)
+        let backend = Arc::new(Backend::new(device, 1)?);
+        backends.insert(device, Arc::downgrade(&backend));
+        Ok(backend)
     }
 
-    /// Runs a graph's regions, and hands what lies between them to `home`'s own back end.
+    /// Runs a graph's subgraphs, and hands what lies between them to `device`'s own back end.
     ///
     /// # Safety
     /// `graph` is one that the engine is running, with memory for every tensor.
     pub(crate) unsafe fn compute(
         &self,
         graph: *mut sys::ggml_cgraph,
-        home: Option<Device>,
+        device: Option<Device>,
     ) -> sys::ggml_status {
         let mut state = self.state();
         // SAFETY: the caller's promise.
-        unsafe { self.run(&mut state, graph, home) }.unwrap_or_else(|error| {
+        unsafe { self.run(&mut state, graph, device) }.unwrap_or_else(|error| {
             state.error = Some(error);
             sys::GGML_STATUS_FAILED
         })
@@ -98,10 +99,10 @@ impl Shared {
         &self,
         state: &mut State,
         graph: *mut sys::ggml_cgraph,
-        home: Option<Device>,
+        device: Option<Device>,
     ) -> Result<sys::ggml_status> {
         let dispatcher = state.dispatcher.as_mut().ok_or(Error::NotStarted)?;
-        let queue = self.queue(home.unwrap_or(dispatcher.host.device))?;
+        let backend = self.backend(device.unwrap_or(dispatcher.host.device))?;
         // SAFETY: the caller's promise.
         let id = unsafe { (*graph).uid };
         if id == 0 || !state.parsed.contains_key(&id) {
@@ -109,14 +110,15 @@ impl Shared {
                 state.parsed.clear();
             }
             // SAFETY: the caller's promise.
-            state
-                .parsed
-                .insert(id, unsafe { self.parse(graph, home, &dispatcher.weights) }?);
+            let parsed = unsafe { self.parse(graph, device, &dispatcher.weights) }?;
+            state.parsed.insert(id, parsed);
         }
-        for part in &state.parsed[&id] {
+        for parsed in &state.parsed[&id] {
             berth_ggml::note_progress();
-            match part {
-                Parsed::Region(region, view) => dispatcher.run(region, &mut { view.0 }, home)?,
+            match parsed {
+                Parsed::Experts(subgraph, view) => {
+                    dispatcher.run(subgraph, &mut { view.0 }, device)?
+                }
                 Parsed::Dense(operation) => {
                     let kernels = dispatcher.kernels.as_mut();
                     // SAFETY: the caller's promise.
@@ -125,7 +127,7 @@ impl Shared {
                 Parsed::Forwarded(view) => {
                     // SAFETY: a view of the running graph, whose tensors lie on this device.
                     let status = unsafe {
-                        sys::ggml_backend_graph_compute_async(*queue.lock(), &mut { view.0 })
+                        sys::ggml_backend_graph_compute_async(*backend.lock(), &mut { view.0 })
                     };
                     if status != sys::GGML_STATUS_SUCCESS {
                         return Ok(status);
@@ -141,8 +143,8 @@ impl Shared {
     unsafe fn parse(
         &self,
         graph: *mut sys::ggml_cgraph,
-        home: Option<Device>,
-        weights: &Weights,
+        device: Option<Device>,
+        weights: &ExpertWeights,
     ) -> Result<Vec<Parsed>> {
         // SAFETY: the caller's promise.
         let nodes = unsafe { Tensor::nodes(graph) };
@@ -158,14 +160,14 @@ impl Shared {
                 .then(|| Parsed::Forwarded(view(range)))
         };
         let mut parsed = Vec::new();
-        for piece in region::pieces(&nodes, self.weights_type) {
-            let mut range = piece.nodes;
-            if let Some(layer) = piece.layer {
-                let region = Region::parse(&nodes[range.clone()], layer, weights)?;
-                parsed.push(Parsed::Region(region.into(), view(range)));
+        for segment in subgraph::segments(&nodes, self.weights_type) {
+            let mut range = segment.nodes;
+            if let Some(layer) = segment.layer {
+                let subgraph = ExpertSubgraph::parse(&nodes[range.clone()], layer, weights)?;
+                parsed.push(Parsed::Experts(subgraph.into(), view(range)));
                 continue;
             }
-            for index in range.clone().filter(|_| home.is_none()) {
+            for index in range.clone().filter(|_| device.is_none()) {
                 if let Some(operation) = Operation::of(nodes[index]) {
                     parsed.extend(forward(range.start..index));
                     parsed.push(Parsed::Dense(operation));

@@ -1,6 +1,6 @@
 //! What the driver says of its devices, and drivers that say nothing.
 
-use berth_pin::{CudaDevice, Registrar, cuda_devices};
+use berth_pin::{CudaDevice, CudaRegistry, cuda_devices};
 
 use crate::child::in_child;
 use crate::driver::{counts, search_first, with_driver};
@@ -33,7 +33,7 @@ fn devices_are_named_as_nvidia_smi_and_the_engine_name_them() {
         );
         // A context would cost every card hundreds of megabytes.
         assert_eq!(counts().retained, 0);
-        let error = Registrar::new(&[0, 2]).unwrap_err().to_string();
+        let error = CudaRegistry::new(&[0, 2]).unwrap_err().to_string();
         assert!(error.contains("has 2 devices"), "{error}");
     });
 }
@@ -49,7 +49,7 @@ fn without_a_driver_there_are_no_devices() {
         |command| search_first(command, folder.path()),
         || {
             assert_eq!(cuda_devices().unwrap(), []);
-            assert!(Registrar::new(&[0]).is_err());
+            assert!(CudaRegistry::new(&[0]).is_err());
         },
     );
 }
@@ -64,7 +64,7 @@ fn a_driver_that_fails_to_start_gives_its_reason() {
     with_driver(&[("START_ERROR", 803)], || {
         for error in [
             cuda_devices().unwrap_err(),
-            Registrar::new(&[0]).unwrap_err(),
+            CudaRegistry::new(&[0]).unwrap_err(),
         ] {
             assert!(
                 error.to_string().contains("SYSTEM_DRIVER_MISMATCH"),

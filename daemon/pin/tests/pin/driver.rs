@@ -1,11 +1,11 @@
-//! Builds and loads the stand-in driver, and copies through it as a GPU's back end would.
+//! Builds and loads the mock driver, and copies through it as a GPU's back end would.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use berth_pin::{PIECE, Pins, Sink};
+use berth_pin::{MAX_COPY, Pins, UploadSink};
 use berth_tests::run;
 use cudarc::driver::{result, sys};
 
@@ -63,8 +63,8 @@ pub fn counts() -> Counts {
     let mut counts = Counts::default();
     // SAFETY: the function has this signature in `libcuda.c`.
     unsafe {
-        let read = sys::culib().get::<unsafe extern "C" fn(*mut Counts)>(b"stand_in_counts");
-        read.expect("the stand-in is loaded")(&mut counts);
+        let read = sys::culib().get::<unsafe extern "C" fn(*mut Counts)>(b"mock_counts");
+        read.expect("the mock driver is loaded")(&mut counts);
     }
     counts
 }
@@ -90,9 +90,9 @@ struct Card {
     copied_from: Vec<*const [u8]>,
 }
 
-impl Sink for Card {
+impl UploadSink for Card {
     fn put(&mut self, source: usize, offset: usize, bytes: &[u8]) {
-        assert!(bytes.len() <= PIECE);
+        assert!(bytes.len() <= MAX_COPY);
         self.queued.push((source, offset, bytes));
     }
 
@@ -115,9 +115,9 @@ pub fn upload(pins: &mut Pins, sources: &[&[u8]]) -> (Vec<Vec<u8>>, u64) {
     };
     in_context(|| pins.upload(sources, &mut card)).unwrap();
     assert!(card.queued.is_empty());
-    let is_direct = |piece: &&*const [u8]| {
-        (sources.iter()).any(|source| source.as_ptr_range().contains(&piece.cast()))
+    let is_direct = |copy: &&*const [u8]| {
+        (sources.iter()).any(|source| source.as_ptr_range().contains(&copy.cast()))
     };
     let direct = card.copied_from.iter().filter(is_direct);
-    (card.targets, direct.map(|piece| piece.len() as u64).sum())
+    (card.targets, direct.map(|copy| copy.len() as u64).sum())
 }

@@ -5,13 +5,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::ops::{Deref, Range};
 
-use berth_pin::{Backing, Lease, PinSetup, Pins, Registrar};
+use berth_pin::{Backing, CudaRegistry, PinSetup, Pins};
 use berth_tests::MIB;
 use memmap2::{Mmap, MmapMut};
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-pub const GRANULE: u64 = 256 << 10;
+pub const CHUNK: u64 = 256 << 10;
 /// The least staging.
 pub const STAGING: u64 = 2 * MIB;
 const TENSOR: usize = (3 << 20) + 12_320;
@@ -75,7 +75,7 @@ impl Experts {
             backing: self.backing,
             engine: 0,
             uploads,
-            cuda: (!cards.is_empty()).then(|| Registrar::new(cards).unwrap()),
+            cuda: (!cards.is_empty()).then(|| CudaRegistry::new(cards).unwrap()),
         };
         // SAFETY: the memory is as `backing` says, is never written, and outlives the pins.
         unsafe { Pins::new(setup) }
@@ -95,7 +95,7 @@ impl Experts {
         areas
     }
 
-    /// The bytes of the file's mapping that anonymous memory stands in for.
+    /// The bytes of the file's mapping that anonymous memory replaces.
     pub fn copied(&self) -> u64 {
         let copies = self.areas().into_iter().filter(|area| area.inode == 0);
         copies.map(|area| area.addresses.len() as u64).sum()
@@ -103,7 +103,7 @@ impl Experts {
 }
 
 pub fn lease(pins: &mut Pins, bytes: u64, register: bool) {
-    pins.set_lease(Lease { bytes, register }).unwrap();
+    pins.set_lease(bytes, register).unwrap();
     while pins.pin_next() {}
 }
 

@@ -1,16 +1,16 @@
 //! Locks as the kernel counts them. Every lease fits the usual limit of 8 MiB.
 
-use berth_pin::{Backing, Error, Lease, Pins, Sink};
+use berth_pin::{Backing, Error, Pins, UploadSink};
 use berth_tests::MIB;
 
 use crate::child::{alone, limit_locks, vm_lck};
-use crate::experts::{Experts, GRANULE, STAGING, lease};
+use crate::experts::{CHUNK, Experts, STAGING, lease};
 
 #[track_caller]
 fn assert_locks(pins: &Pins, room: u64) {
-    let pinned = pins.pinned();
+    let pinned = pins.stats().pinned;
     assert_eq!(vm_lck(), pinned.staging + pinned.weights);
-    assert!(vm_lck() <= room && room - vm_lck() < GRANULE, "{pinned:?}");
+    assert!(vm_lck() <= room && room - vm_lck() < CHUNK, "{pinned:?}");
 }
 
 #[test]
@@ -20,20 +20,13 @@ fn the_kernel_locks_what_is_reported_as_the_lease_grows_and_shrinks() {
             let experts = Experts::new(backing);
             let mut pins = experts.pins(Some(3 * MIB), &[]);
             for bytes in [5 * MIB, STAGING, 8 * MIB, 3 * MIB - 1, 4 * MIB + 12_345] {
-                pins.set_lease(Lease {
-                    bytes,
-                    register: true,
-                })
-                .unwrap();
+                pins.set_lease(bytes, true).unwrap();
                 assert!(vm_lck() <= bytes);
                 while pins.pin_next() {}
                 assert_locks(&pins, bytes);
-                assert_eq!(pins.pinned().note, None);
+                assert_eq!(pins.stats().note, None);
             }
-            let refused = pins.set_lease(Lease {
-                bytes: STAGING - 1,
-                register: true,
-            });
+            let refused = pins.set_lease(STAGING - 1, true);
             assert!(matches!(refused, Err(Error::LeaseTooSmall { .. })));
             assert_locks(&pins, 4 * MIB + 12_345);
             drop(pins);
@@ -81,7 +74,7 @@ fn under_a_low_limit_the_true_bytes_are_given_and_still_follow_heat() {
         for tensor in [2, 4] {
             experts.heat(&mut pins, tensor);
             assert_locks(&pins, MIB);
-            let note = pins.pinned().note.unwrap();
+            let note = pins.stats().note.unwrap();
             assert!(
                 note.contains("1 MiB of its 16 MiB") && note.contains("LimitMEMLOCK"),
                 "{note}"
@@ -89,7 +82,7 @@ fn under_a_low_limit_the_true_bytes_are_given_and_still_follow_heat() {
             assert_locked_in(&experts, tensor);
         }
         lease(&mut pins, MIB, true);
-        assert_eq!(pins.pinned().note, None);
+        assert_eq!(pins.stats().note, None);
     });
 }
 
@@ -100,10 +93,10 @@ fn under_a_low_limit_growing_staging_takes_the_place_of_experts() {
         let experts = Experts::new(Backing::File);
         let mut pins = experts.pins(Some(3 * MIB), &[]);
         lease(&mut pins, 3 * MIB - 1, true);
-        assert!(pins.pinned().weights > 0);
+        assert!(pins.stats().pinned.weights > 0);
         lease(&mut pins, 16 * MIB, true);
-        assert_eq!((pins.pinned().staging, vm_lck()), (3 * MIB, 3 * MIB));
-        assert!(pins.pinned().note.unwrap().contains("LimitMEMLOCK"));
+        assert_eq!((pins.stats().pinned.staging, vm_lck()), (3 * MIB, 3 * MIB));
+        assert!(pins.stats().note.unwrap().contains("LimitMEMLOCK"));
     });
 }
 
@@ -111,7 +104,7 @@ fn under_a_low_limit_growing_staging_takes_the_place_of_experts() {
 #[derive(Default)]
 struct Received(Vec<u8>);
 
-impl Sink for Received {
+impl UploadSink for Received {
     fn put(&mut self, _: usize, _: usize, bytes: &[u8]) {
         self.0.extend(bytes);
     }
@@ -128,7 +121,7 @@ fn with_no_right_to_lock_uploads_go_on_and_the_note_stays() {
         for bytes in [4 * MIB, STAGING] {
             lease(&mut pins, bytes, true);
             assert_locks(&pins, 0);
-            assert!(pins.pinned().note.unwrap().contains("LimitMEMLOCK"));
+            assert!(pins.stats().note.unwrap().contains("LimitMEMLOCK"));
         }
         let mut received = Received::default();
         pins.upload(&[&experts.memory], &mut received).unwrap();
@@ -155,9 +148,9 @@ fn an_upload_from_a_cut_file_fails_with_nothing_copied() {
 
         // What is gone cannot be locked, and no limit is to blame.
         experts.heat(&mut pins, 3);
-        let pinned = pins.pinned();
+        let pinned = pins.stats().pinned;
         assert_eq!(
-            (vm_lck(), pinned.note),
+            (vm_lck(), pins.stats().note),
             (pinned.staging + pinned.weights, None)
         );
     });

@@ -1,4 +1,4 @@
-//! Pins on the real kernel, and against the stand-in driver in `tests/cuda`.
+//! Pins on the real kernel, and against the mock driver in `tests/cuda`.
 
 #![allow(unsafe_code)]
 
@@ -7,6 +7,6 @@ mod devices;
 mod driver;
 mod experts;
 mod locks;
+mod mock_driver;
 mod page_out;
 mod registration;
-mod rules;

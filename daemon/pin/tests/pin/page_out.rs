@@ -16,7 +16,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
 
 use crate::child::alone;
-use crate::experts::{Area, Experts, GRANULE, areas_of, lease};
+use crate::experts::{Area, CHUNK, Experts, areas_of, lease};
 
 fn areas_in_file(pid: u32, file: &File) -> Vec<Area> {
     let (mut areas, inode) = (areas_of(pid), file.metadata().unwrap().ino());
@@ -92,7 +92,11 @@ fn locked_experts_survive_page_out_advice() {
         lease(&mut pins, 4 * MIB, true);
         experts.heat(&mut pins, 2);
         assert!(**experts.memory == *experts.truth);
-        assert_only_locked_pages_stay(std::process::id(), &experts.file, pins.pinned().weights);
+        assert_only_locked_pages_stay(
+            std::process::id(),
+            &experts.file,
+            pins.stats().pinned.weights,
+        );
         assert!(**experts.memory == *experts.truth);
     });
 }
@@ -118,7 +122,7 @@ fn experts_stay_locked_when_they_become_huge_pages_and_the_lease_falls() {
         lease(&mut pins, 8 * MIB, false);
         assert!(std::iter::from_fn(|| pins.collapse_next().then_some(())).count() >= 3);
         lease(&mut pins, 5 * MIB, false);
-        assert_only_locked_pages_stay(std::process::id(), &file, pins.pinned().weights);
+        assert_only_locked_pages_stay(std::process::id(), &file, pins.stats().pinned.weights);
         let mut runs = map.chunks(MIB as usize + 4096).zip(0..=255);
         assert!(runs.all(|(run, byte)| run[0] == byte && run[run.len() - 1] == byte));
     });
@@ -141,7 +145,7 @@ fn a_served_models_locked_experts_survive_page_out_advice() {
     ));
     daemon.load("moe");
     let model = wait_for("the experts to be pinned", || {
-        Some(daemon.model("moe")).filter(|model| model.pinned > 4 * MIB - GRANULE)
+        Some(daemon.model("moe")).filter(|model| model.pinned > 4 * MIB - CHUNK)
     });
     assert_only_locked_pages_stay(model.pid.unwrap(), &file, model.pinned);
 }

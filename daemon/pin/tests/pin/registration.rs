@@ -4,23 +4,23 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use berth_pin::{Backing, Lease, Pins};
+use berth_pin::{Backing, Pins};
 use berth_tests::MIB;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::child::{limit_locks, vm_lck};
 use crate::driver::{counts, upload, with_driver};
-use crate::experts::{Experts, GRANULE, STAGING, areas_of, lease};
+use crate::experts::{CHUNK, Experts, STAGING, areas_of, lease};
 
 const LEASE: u64 = 6 * MIB;
 const READ_ONLY: (&str, u64) = ("CLAIM_READ_ONLY", 1);
 
-/// Uploads every tensor. All must arrive, from registered memory, staged or not as `pinned` says.
+/// Uploads every tensor. All must arrive, from registered memory, staged or not as the pins say.
 #[track_caller]
 fn assert_uploads(experts: &Experts, pins: &mut Pins) {
-    let pinned = pins.pinned();
-    assert_eq!(counts().registered, pinned.staging + pinned.registered);
+    let (staging, registered) = (pins.stats().pinned.staging, pins.registered());
+    assert_eq!(counts().registered, staging + registered);
     let sources: Vec<_> = Experts::tensors()
         .map(|tensor| &experts.memory[tensor])
         .collect();
@@ -30,12 +30,12 @@ fn assert_uploads(experts: &Experts, pins: &mut Pins) {
             .zip(arrived)
             .all(|(tensor, bytes)| experts.truth[tensor] == bytes)
     );
-    assert_eq!((direct, counts().copied_pageable), (pinned.registered, 0));
+    assert_eq!((direct, counts().copied_pageable), (registered, 0));
 }
 
 #[track_caller]
 fn assert_fills(bytes: u64, room: u64) {
-    assert!(bytes <= room && room - bytes < GRANULE, "{bytes} of {room}");
+    assert!(bytes <= room && room - bytes < CHUNK, "{bytes} of {room}");
 }
 
 /// Nothing is left registered, locked or mapped twice, and the driver refused this many calls.
@@ -65,9 +65,12 @@ fn a_file_is_registered(settings: &[(&str, u64)], cards: &[u32], way: Way, refus
         let experts = Experts::new(Backing::File);
         let mut pins = experts.pins(Some(STAGING), cards);
         lease(&mut pins, LEASE, true);
-        let pinned = pins.pinned();
-        assert_fills(pinned.registered, LEASE - STAGING);
-        assert_eq!((pinned.weights, pinned.note), (pinned.registered, None));
+        let pinned = pins.stats().pinned;
+        assert_fills(pins.registered(), LEASE - STAGING);
+        assert_eq!(
+            (pinned.weights, pins.stats().note),
+            (pins.registered(), None)
+        );
         let expected = match way {
             Way::InPlace => (pinned.weights, 0),
             Way::Copies => (0, pinned.weights),
@@ -115,7 +118,7 @@ fn anonymous_experts_are_registered_as_they_are() {
         let experts = Experts::new(Backing::Anonymous);
         let mut pins = experts.pins(Some(STAGING), &[0]);
         lease(&mut pins, LEASE, true);
-        assert_fills(pins.pinned().registered, LEASE - STAGING);
+        assert_fills(pins.registered(), LEASE - STAGING);
         assert_eq!(counts().registered_read_only, 0);
         assert_uploads(&experts, &mut pins);
         drop(pins);
@@ -133,12 +136,12 @@ fn with_register_off_experts_are_only_locked_and_every_upload_is_staged() {
         let mut pins = experts.pins(Some(STAGING), &[0]);
         for register in [false, true, false] {
             lease(&mut pins, LEASE, register);
-            let pinned = pins.pinned();
+            let pinned = pins.stats().pinned;
             assert_fills(pinned.weights, LEASE - STAGING);
             assert_eq!(vm_lck(), STAGING + pinned.weights);
             let registered = if register { pinned.weights } else { 0 };
             assert_eq!(
-                (pinned.registered, experts.copied()),
+                (pins.registered(), experts.copied()),
                 (registered, registered)
             );
             assert_uploads(&experts, &mut pins);
@@ -153,10 +156,10 @@ fn a_failure_midway_is_rolled_back_and_reported_until_its_advice_is_taken() {
         let experts = Experts::new(Backing::File);
         let mut pins = experts.pins(Some(STAGING), &[0]);
         lease(&mut pins, LEASE, true);
-        let pinned = pins.pinned();
-        assert_eq!((pinned.registered, experts.copied()), (MIB, MIB));
+        let pinned = pins.stats().pinned;
+        assert_eq!((pins.registered(), experts.copied()), (MIB, MIB));
         assert_fills(pinned.weights, LEASE - STAGING);
-        let note = pinned.note.unwrap();
+        let note = pins.stats().note.unwrap();
         for expected in [
             "after 1 MiB",
             "OUT_OF_MEMORY",
@@ -169,9 +172,12 @@ fn a_failure_midway_is_rolled_back_and_reported_until_its_advice_is_taken() {
 
         experts.heat(&mut pins, 4);
         lease(&mut pins, STAGING + MIB, true);
-        let pinned = pins.pinned();
-        assert_fills(pinned.registered, MIB);
-        assert_eq!((pinned.weights, pinned.note), (pinned.registered, None));
+        let pinned = pins.stats().pinned;
+        assert_fills(pins.registered(), MIB);
+        assert_eq!(
+            (pinned.weights, pins.stats().note),
+            (pins.registered(), None)
+        );
         assert_uploads(&experts, &mut pins);
         assert_drops_cleanly(&experts, pins, 1);
     });
@@ -184,7 +190,7 @@ fn a_driver_that_registers_nothing_still_gets_every_byte() {
         let mut pins = experts.pins(Some(STAGING), &[0]);
         for register in [true, false] {
             lease(&mut pins, LEASE, register);
-            assert!(pins.pinned().note.unwrap().contains("OUT_OF_MEMORY"));
+            assert!(pins.stats().note.unwrap().contains("OUT_OF_MEMORY"));
             assert_fills(vm_lck(), LEASE);
             let (arrived, direct) = upload(&mut pins, &[&experts.memory]);
             assert!(arrived[0] == experts.truth && direct == 0);
@@ -201,9 +207,9 @@ fn registered_memory_needs_no_right_to_lock() {
         let mut pins = experts.pins(Some(STAGING), &[0]);
         let all = pins.max_lease();
         lease(&mut pins, all, true);
-        let pinned = pins.pinned();
+        let pinned = pins.stats().pinned;
         assert_eq!(
-            (pinned.staging + pinned.registered, pinned.note),
+            (pinned.staging + pins.registered(), pins.stats().note),
             (all, None)
         );
         assert_uploads(&experts, &mut pins);
@@ -229,14 +235,14 @@ fn churn(settings: &[(&str, u64)]) {
                 .iter()
                 .map(|span| (span.clone(), random.random()))
                 .collect();
-            pins.set_lease(Lease { bytes, register }).unwrap();
+            pins.set_lease(bytes, register).unwrap();
             assert!(counts().registered <= bytes && vm_lck() <= bytes);
             pins.set_heat(heat.into_iter());
             while pins.pin_next() {}
-            let pinned = pins.pinned();
+            let pinned = pins.stats().pinned;
             assert_fills(pinned.staging + pinned.weights, bytes);
-            assert_eq!(pinned.registered, if register { pinned.weights } else { 0 });
-            assert_eq!(counts().registered, pinned.staging + pinned.registered);
+            assert_eq!(pins.registered(), if register { pinned.weights } else { 0 });
+            assert_eq!(counts().registered, pinned.staging + pins.registered());
 
             let start = random.random_range(0..memory.len() / 2);
             let part = start..random.random_range(start..memory.len());

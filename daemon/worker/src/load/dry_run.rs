@@ -13,8 +13,8 @@ use crate::Error;
 pub fn check(spec: &ModelSpec, placement: &Placement) -> Result<Usage, Error> {
     let (ModelParts { main }, mode) = (&spec.parts, LoadMode::DryRun);
     let main = ModelPart::load(main, placement, mode, HostKernels::Ggml, &mut |_| {})?;
-    let held = berth_experts::dry_run(main.adapters, &main.model, &main.sites())?;
-    Ok(usage::measure(&main, &main.context(1)?, &held))
+    let expert_bytes = berth_experts::dry_run(main.adapters, &main.model, &main.placed_devices())?;
+    Ok(usage::measure(&main, &main.context(1)?, &expert_bytes))
 }
 
 pub fn check_tokenizer(spec: &ModelSpec) -> Result<(), Error> {

@@ -1,5 +1,5 @@
-//! A mapped file that is written over changes the weights under a running model, and no error
-//! follows. One that is deleted or renamed over stays as it was.
+//! Notices when a mapped file is written over, which changes the weights under a running model
+//! without any error. One that is deleted or renamed over stays as it was.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

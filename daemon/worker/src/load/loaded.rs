@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_experts::{Executor, Options, PinInbox};
+use berth_experts::{Executor, ExecutorOptions, PinInbox};
 use berth_ggml::{Batch, Context, LoadMode, Model};
 use berth_pin::Backing;
 use berth_plan::Usage;
@@ -10,13 +10,13 @@ use berth_protocol::{Load, ModelParts};
 use berth_scheduler::{Memory, Output, StepKind};
 
 use super::file_guard::FileGuard;
-use super::options::most;
+use super::options::header_max;
 use super::part::ModelPart;
 use super::usage;
 use crate::{Error, cores};
 
-/// The engine's share of the progress bar; the executor has the rest.
-const ENGINE_SHARE: f32 = 0.7;
+/// The engine's fraction of the progress bar; the executor has the rest.
+const ENGINE_FRACTION: f32 = 0.7;
 
 pub struct LoadedModel {
     executor: Executor,
@@ -26,7 +26,7 @@ pub struct LoadedModel {
 }
 
 impl LoadedModel {
-    /// `progress` gets the share loaded, from 0 to 1.
+    /// `progress` gets the fraction loaded, from 0 to 1.
     pub fn load(
         load: &Load,
         pin_inbox: PinInbox,
@@ -38,20 +38,21 @@ impl LoadedModel {
             true => (LoadMode::Map, Backing::File),
             false => (LoadMode::Copy, Backing::Anonymous),
         };
-        let of_engine = &mut |share| progress(share * ENGINE_SHARE);
+        let of_engine = &mut |fraction| progress(fraction * ENGINE_FRACTION);
         let main = ModelPart::load(main, &load.placement, mode, spec.kernels, of_engine)?;
         let (context, key) = (main.context(threads)?, main.files.content_key()?);
-        let options = Options {
-            sites: main.sites(),
+        let options = ExecutorOptions {
+            devices: main.placed_devices(),
             threads,
             host_scratch: load.placement.host_scratch,
-            experts_used: most(&main.files, "expert_used_count"),
+            experts_used: header_max(&main.files, "expert_used_count"),
             backing,
             engine_pins: usage::engine_pins(&main, &context),
             pin_inbox,
             heat_file: (load.heat_dir.as_ref()).map(|folder| folder.join(format!("{key}.json"))),
         };
-        let of_executor = &mut |share| progress(ENGINE_SHARE + share * (1.0 - ENGINE_SHARE));
+        let of_executor =
+            &mut |fraction| progress(ENGINE_FRACTION + fraction * (1.0 - ENGINE_FRACTION));
         Ok(Self {
             executor: Executor::start(main.adapters, &main.model, options, of_executor)?,
             context,
@@ -75,7 +76,7 @@ impl LoadedModel {
     }
 
     pub fn usage(&self) -> Usage {
-        usage::measure(&self.main, &self.context, self.executor.held())
+        usage::measure(&self.main, &self.context, self.executor.expert_bytes())
     }
 
     pub fn step(&mut self, batch: Batch, kind: StepKind, output: Output) -> Result<(), Error> {
@@ -89,7 +90,7 @@ impl LoadedModel {
 
     /// No step is due for now.
     pub fn rest(&mut self) {
-        self.executor.rest();
+        self.executor.idle();
     }
 
     /// Fails if a file has been written over.

@@ -12,4 +12,4 @@ mod usage;
 
 pub use dry_run::{check, check_tokenizer};
 pub use loaded::LoadedModel;
-pub(crate) use options::{cache_type, context_options, dry_run_options, most, open_device};
+pub(crate) use options::{cache_type, context_options, dry_run_options, header_max, open_device};

@@ -1,4 +1,4 @@
-//! The planner's words, in the engine's.
+//! Turns the planner's types into the engine's devices and options.
 
 use berth_ggml::{
     BlankVocabulary, CacheType, ContextOptions, Device, DummyDevice, LoadMode, Model, ModelOptions,
@@ -55,7 +55,7 @@ pub(crate) fn cache_type(kv: KvType) -> CacheType {
 }
 
 /// A number in the header, or the largest where each layer has its own.
-pub(crate) fn most(files: &ModelFiles, key: &str) -> u32 {
+pub(crate) fn header_max(files: &ModelFiles, key: &str) -> u32 {
     let number = match files.metadata().of_architecture(key) {
         Some(Value::Array(by_layer)) => by_layer.iter().filter_map(Value::as_u64).max(),
         value => value.and_then(Value::as_u64),

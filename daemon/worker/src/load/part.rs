@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use berth_experts::{Adapters, Site, expert_layer, expert_pattern, mapped_type};
+use berth_experts::{Adapters, PlacedDevice, expert_layer, expert_pattern, mapped_type};
 use berth_ggml::{Context, Device, LoadMode, Model, ModelOptions};
 use berth_plan::{DevicePlacement, Placement};
 use berth_protocol::HostKernels;
@@ -36,7 +36,7 @@ impl ModelPart {
     ) -> Result<Self, Error> {
         let files = ModelFiles::open(path)?;
         let devices = (placement.devices.iter())
-            .map(|share| open_device(&share.name, &share.address))
+            .map(|placed| open_device(&placed.name, &placed.address))
             .collect::<Result<Vec<_>, _>>()?;
 
         let mut options = match mode {
@@ -51,19 +51,19 @@ impl ModelPart {
             .iter()
             .filter_map(|tensor| expert_layer(&tensor.name))
             .collect();
-        for (share, &device) in placement.devices.iter().zip(&devices) {
-            if !share.expert_layers.is_empty() {
+        for (placed, &device) in placement.devices.iter().zip(&devices) {
+            if !placed.expert_layers.is_empty() {
                 options
                     .overrides
-                    .push((expert_pattern(&share.expert_layers), device.buffer_type()));
-                executor_layers.retain(|layer| !share.expert_layers.contains(layer));
+                    .push((expert_pattern(&placed.expert_layers), device.buffer_type()));
+                executor_layers.retain(|layer| !placed.expert_layers.contains(layer));
             }
-            if !share.tensors.is_empty() {
-                let tensors = pattern::of_names(&share.tensors);
+            if !placed.tensors.is_empty() {
+                let tensors = pattern::of_names(&placed.tensors);
                 options.overrides.push((tensors, device.buffer_type()));
             }
-            if share.is_scheduled() {
-                options.devices.push((device, share.dense_layers));
+            if placed.is_scheduled() {
+                options.devices.push((device, placed.dense_layers));
             }
         }
         if let Some(repacking) = &placement.repacking {
@@ -78,7 +78,7 @@ impl ModelPart {
             + placement
                 .devices
                 .iter()
-                .map(|share| share.dense_layers)
+                .map(|placed| placed.dense_layers)
                 .sum::<u32>();
         let real_devices = options.devices.len();
         let adapters = Adapters::install(
@@ -105,7 +105,7 @@ impl ModelPart {
         Ok(Context::new(&self.model, &options)?)
     }
 
-    pub fn sites(&self) -> Vec<Site<'_>> {
+    pub fn placed_devices(&self) -> Vec<PlacedDevice<'_>> {
         self.placement
             .devices
             .iter()

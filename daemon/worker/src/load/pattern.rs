@@ -1,4 +1,4 @@
-//! The engine moves tensors by regular expressions over their names.
+//! Builds the regular expressions over tensor names by which the engine places tensors.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,14 +1,16 @@
+//! The engine repacks exactly the matrices that a plan says it will.
+
+use berth_ggml::LoadMode;
 use berth_plan::{
     ContextSettings, Host, Machine, Margins, OwnKernels, PlanInput, Policy, Survey, plan,
 };
+use berth_protocol::HostKernels;
 use berth_test_models::{Shape, TensorType};
 
 use super::check;
 use super::part::ModelPart;
 use crate::survey::survey;
 use crate::survey::tests::spec;
-use berth_ggml::LoadMode;
-use berth_protocol::HostKernels;
 
 /// Plans a model with Q4_0 matrices and a tied output as if berth had kernels only for those that
 /// `covered` names. What the engine then repacks must be what the plan says, to the byte.
@@ -36,7 +38,7 @@ fn repacked_names(covered: impl Fn(&str) -> bool) -> Vec<String> {
     for matrix in survey.layers.iter_mut().flat_map(|it| &mut it.matrices) {
         matrix.covered = covered(&matrix.name);
     }
-    let request = PlanInput {
+    let input = PlanInput {
         model: "m",
         policy_name: None,
         machine: &Machine {
@@ -50,7 +52,7 @@ fn repacked_names(covered: impl Fn(&str) -> bool) -> Vec<String> {
         settings,
         survey: &survey,
     };
-    let planned = plan(&request, &Margins::default()).unwrap();
+    let planned = plan(&input, &Margins::default()).unwrap();
     let measured = planned.measured(&check(&spec(&path, &settings), &planned.placement).unwrap());
     let [said, found] = [&planned, &measured].map(|it| (it.plan.host.weights, it.plan.host.cold));
     assert_eq!(said, found);

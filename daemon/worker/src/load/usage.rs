@@ -1,6 +1,6 @@
 //! Adds up what a placed model takes in each place.
 
-use berth_experts::{Held, expert_layer};
+use berth_experts::{ExpertBytes, expert_layer};
 use berth_ggml::{BufferType, Context, LoadMode, MemoryUse};
 use berth_plan::{PlaceUsage, Usage};
 
@@ -8,30 +8,27 @@ use super::part::ModelPart;
 
 /// The host buffer that each step's logits are copied to.
 fn logits_bytes(part: &ModelPart) -> u64 {
-    part.model.output_bytes()
-        * part
-            .placement
-            .shape
-            .outputs(part.model.takes_whole_inputs())
+    let (model, shape) = (&part.model, part.placement.shape);
+    model.output_bytes() * shape.outputs(model.takes_whole_inputs())
 }
 
-pub(super) fn measure(part: &ModelPart, context: &Context, held: &Held) -> Usage {
+pub(super) fn measure(part: &ModelPart, context: &Context, expert_bytes: &ExpertBytes) -> Usage {
     let placement = &part.placement;
     let devices = placement
         .devices
         .iter()
         .enumerate()
-        .map(|(index, share)| PlaceUsage {
-            compute: share.scratch + share.stream,
-            hot_cache: held.hot[index],
-            cold: held.cold[index],
+        .map(|(index, placed)| PlaceUsage {
+            compute: placed.scratch + placed.stream,
+            hot_cache: expert_bytes.hot[index],
+            cold: expert_bytes.cold[index],
             ..PlaceUsage::default()
         });
     let (dense, repacked_experts) = host_weights(part);
     // A copy cannot give back the pages of experts that a device holds.
     let executors_experts = match part.mode {
-        LoadMode::Copy => held.total,
-        LoadMode::Map | LoadMode::DryRun => held.host,
+        LoadMode::Copy => expert_bytes.total,
+        LoadMode::Map | LoadMode::DryRun => expert_bytes.host,
     };
     let mut usage = Usage {
         devices: devices.collect(),
@@ -111,7 +108,7 @@ pub(super) fn engine_pins(part: &ModelPart, context: &Context) -> u64 {
         .placement
         .devices
         .iter()
-        .rposition(|share| share.dense_layers > 0);
+        .rposition(|placed| placed.dense_layers > 0);
     let pins_logits =
         output.is_some_and(|index| part.devices[index].pinned_buffer_type().is_some());
     buffers + if pins_logits { logits_bytes(part) } else { 0 }

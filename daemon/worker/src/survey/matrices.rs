@@ -21,15 +21,15 @@ const INTEGERS: [TensorType; 4] = [
 
 /// `None` for a weight that is no matrix.
 pub fn describe(weight: Weight, tied: bool, kernels: HostKernels) -> Option<Matrix> {
-    let (name, kind) = (weight.name(), TensorType::from_id(weight.type_id())?);
-    let is_matrix = weight.shape()[1] > 1 && name.ends_with(".weight") && !INTEGERS.contains(&kind);
+    let (name, kind) = (weight.name(), TensorType::from_id(weight.kind())?);
+    let is_matrix = weight.rows() > 1 && name.ends_with(".weight") && !INTEGERS.contains(&kind);
     is_matrix.then(|| Matrix {
         kind: kind.to_string(),
         bytes: weight.bytes(),
         routed: expert_layer(&name).is_some(),
         tied,
         covered: berth_host::instructions(kernels)
-            .and(berth_host::format(weight.type_id()))
+            .and(berth_host::format(weight.kind()))
             .is_some(),
         repackable: false,
         name,

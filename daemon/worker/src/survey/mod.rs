@@ -1,4 +1,4 @@
-//! Sizes a model by a dry run of the engine on stand-in devices.
+//! Sizes a model by a dry run of the engine on dummy devices.
 //!
 //! No weight is read, no tokenizer is built, no real device is touched, and no architecture is
 //! known here: the engine lays out its tensors, and the survey notes where they went.
@@ -20,7 +20,7 @@ use berth_store::ModelFiles;
 
 use self::devices::DummyDevices;
 use crate::Error;
-use crate::load::{dry_run_options, most};
+use crate::load::{dry_run_options, header_max};
 
 pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
     let (ModelParts { main }, settings, kernels) = (&spec.parts, &spec.settings, spec.kernels);
@@ -31,7 +31,7 @@ pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
         experts: DummyDevice::new("experts"),
     };
     // Without a count the engine refuses the file, and says why.
-    let blocks = most(&files, "block_count").min(u16::MAX.into());
+    let blocks = header_max(&files, "block_count").min(u16::MAX.into());
     let mut model = lay_out(&files, &dummies, blocks)?;
     let layers = model.placed_layers();
     if layers != blocks {
@@ -44,7 +44,7 @@ pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
         trained_context: model.trained_context(),
         logits: model.output_bytes(),
         whole_inputs: model.takes_whole_inputs(),
-        experts_used: most(&files, "expert_used_count"),
+        experts_used: header_max(&files, "expert_used_count"),
         samples: samples::take(&model, &dummies, layers as usize, settings)?,
         ..weights::sort(&model, &dummies, layers as usize, kernels)
     };

@@ -1,3 +1,5 @@
+//! Surveys of real models' shapes.
+
 use std::path::Path;
 
 use berth_plan::{ContextLength, ContextSettings, KvType, Layer, Sample};

@@ -19,7 +19,7 @@ pub fn largest_experts(files: &ModelFiles) -> Option<u32> {
     largest.map(|(layer, _)| layer)
 }
 
-/// The part of a survey that no context changes.
+/// The fields of a survey that no context changes.
 pub fn sort(model: &Model, dummies: &DummyDevices, layers: usize, kernels: HostKernels) -> Survey {
     let on =
         |dummy: DummyDevice, weight: &Weight| weight.buffer_type() == dummy.device().buffer_type();
@@ -66,7 +66,7 @@ pub fn sort(model: &Model, dummies: &DummyDevices, layers: usize, kernels: HostK
         }
         survey.layers[layer].weights.push(berth_plan::Weight {
             bytes: bytes(weight),
-            movable: !tied && weight.shape()[1] > 1,
+            movable: !tied && weight.rows() > 1,
             name,
         });
     }

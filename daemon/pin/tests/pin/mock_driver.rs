@@ -1,4 +1,4 @@
-//! The stand-in refuses each broken rule. Otherwise the tests that pass on it would show nothing.
+//! The mock driver refuses each broken rule. Otherwise the tests that pass on it would show nothing.
 
 use std::ops::Range;
 use std::thread;
@@ -17,7 +17,7 @@ fn pages(experts: &Experts, pages: Range<usize>) -> Range<usize> {
 }
 
 fn register(bytes: Range<usize>, flags: u32) -> CUresult {
-    // SAFETY: the stand-in only notes the addresses.
+    // SAFETY: the mock driver only notes the addresses.
     unsafe { sys::cuMemHostRegister_v2(bytes.start as *mut _, bytes.len(), flags) }
 }
 

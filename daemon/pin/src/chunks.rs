@@ -1,17 +1,17 @@
-//! The units in which experts are pinned, and which of them deserve it.
+//! Cuts the experts' memory into chunks, the units of pinning, and picks the hottest.
 
 use std::ops::Range;
 
-/// Linux allows about 65,000 mappings, and a granule can cost three.
-const MOST_GRANULES: usize = 16_384;
-const SMALLEST_GRANULE: usize = 256 << 10;
+/// Linux allows about 65,000 mappings, and a chunk can cost three.
+const MOST_CHUNKS: usize = 16_384;
+const SMALLEST_CHUNK: usize = 256 << 10;
 const HUGE_PAGE: usize = 2 << 20;
-/// With fewer, granules of huge pages would follow heat too coarsely.
-const FEWEST_HUGE_GRANULES: usize = 128;
+/// With fewer, chunks of huge pages would follow heat too coarsely.
+const FEWEST_HUGE_CHUNKS: usize = 128;
 /// Tensors closer than this have only padding between them.
 const PADDING: usize = 64;
-/// A pinned granule gives way only to one that is this much hotter.
-const LOYALTY: f32 = 1.25;
+/// A pinned chunk gives way only to one that is this much hotter.
+const HYSTERESIS: f32 = 1.25;
 
 /// Cuts the tensors' memory into runs of whole pages, in address order.
 ///
@@ -19,29 +19,30 @@ const LOYALTY: f32 = 1.25;
 /// GPU, and CUDA refuses a copy that is only partly registered.
 pub(crate) fn cut(tensors: &[Range<usize>], page: usize) -> Vec<Range<usize>> {
     let total: usize = tensors.iter().map(Range::len).sum();
-    let small = SMALLEST_GRANULE.next_multiple_of(page);
-    let large = (total / MOST_GRANULES).max(1).next_multiple_of(HUGE_PAGE);
-    let mut granules = Vec::new();
+    let small = SMALLEST_CHUNK.next_multiple_of(page);
+    let large = (total / MOST_CHUNKS).max(1).next_multiple_of(HUGE_PAGE);
+    let mut chunks = Vec::new();
     for run in runs(tensors) {
         let (start, end) = (run.start.next_multiple_of(page), run.end / page * page);
-        // A huge page is locked whole or split, so none may lie in two granules. The small ones at
+        // A huge page is locked whole or split, so none may lie in two chunks. The small ones at
         // a run's ends fill what the large ones leave of a lease.
         let huge = Some(start.next_multiple_of(HUGE_PAGE)..end / HUGE_PAGE * HUGE_PAGE)
-            .filter(|huge| !huge.is_empty() && total >= FEWEST_HUGE_GRANULES * HUGE_PAGE)
+            .filter(|huge| !huge.is_empty() && total >= FEWEST_HUGE_CHUNKS * HUGE_PAGE)
             .unwrap_or(end..end);
-        for (part, size) in [
+        for (range, size) in [
             (start..huge.start, small),
             (huge.clone(), large),
             (huge.end..end, small),
         ] {
-            granules.extend(
-                part.clone()
+            chunks.extend(
+                range
+                    .clone()
                     .step_by(size)
-                    .map(|start| start..part.end.min(start + size)),
+                    .map(|start| start..range.end.min(start + size)),
             );
         }
     }
-    granules
+    chunks
 }
 
 /// The huge pages that these tensors fill, in address order.
@@ -67,47 +68,47 @@ fn runs(tensors: &[Range<usize>]) -> Vec<Range<usize>> {
     runs
 }
 
-/// The indices of the granules that overlap `bytes`.
-pub(crate) fn overlapping(granules: &[Range<usize>], bytes: &Range<usize>) -> Range<usize> {
-    granules.partition_point(|granule| granule.end <= bytes.start)
-        ..granules.partition_point(|granule| granule.start < bytes.end)
+/// The indices of the chunks that overlap `bytes`.
+pub(crate) fn overlapping(chunks: &[Range<usize>], bytes: &Range<usize>) -> Range<usize> {
+    chunks.partition_point(|chunk| chunk.end <= bytes.start)
+        ..chunks.partition_point(|chunk| chunk.start < bytes.end)
 }
 
-/// Each granule's mean heat per byte.
+/// Each chunk's mean heat per byte.
 pub(crate) fn heat(
-    granules: &[Range<usize>],
+    chunks: &[Range<usize>],
     spans: impl Iterator<Item = (Range<usize>, f32)>,
 ) -> Vec<f32> {
-    let mut heat = vec![0.0; granules.len()];
+    let mut heat = vec![0.0; chunks.len()];
     for (span, value) in spans {
-        for index in overlapping(granules, &span) {
-            let granule = &granules[index];
-            let shared = span.end.min(granule.end) - span.start.max(granule.start);
-            heat[index] += value * shared as f32 / granule.len() as f32;
+        for index in overlapping(chunks, &span) {
+            let chunk = &chunks[index];
+            let shared = span.end.min(chunk.end) - span.start.max(chunk.start);
+            heat[index] += value * shared as f32 / chunk.len() as f32;
         }
     }
     heat
 }
 
-/// The granules to keep pinned within `budget` bytes, hottest first.
+/// The chunks to keep pinned within `budget` bytes, hottest first.
 pub(crate) fn choose(
-    granules: &[Range<usize>],
+    chunks: &[Range<usize>],
     heat: &[f32],
     pinned: impl Fn(usize) -> bool,
     budget: u64,
 ) -> Vec<usize> {
     let rank = |index: usize| {
         if pinned(index) {
-            heat[index] * LOYALTY + f32::MIN_POSITIVE
+            heat[index] * HYSTERESIS + f32::MIN_POSITIVE
         } else {
             heat[index]
         }
     };
-    let mut order: Vec<usize> = (0..granules.len()).collect();
+    let mut order: Vec<usize> = (0..chunks.len()).collect();
     order.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
     let mut left = budget;
     order.retain(|&index| {
-        left.checked_sub(granules[index].len() as u64)
+        left.checked_sub(chunks[index].len() as u64)
             .map(|rest| left = rest)
             .is_some()
     });
@@ -127,60 +128,60 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn granules_are_whole_pages_of_expert_memory_within_the_budget(
+        fn chunks_are_whole_pages_of_expert_memory_within_the_budget(
             layout in prop::collection::vec((prop_oneof![Just(0usize), 64..20_000usize], 1..3_000_000usize), 1..12),
             budget in 0..20_000_000u64,
         ) {
             let mut end = PAGE;
             let tensors: Vec<_> = layout.iter().map(|(gap, length)| { end += gap + length; end - length..end }).collect();
-            let granules = cut(&tensors, PAGE);
-            prop_assert!(granules.windows(2).all(|pair| pair[0].end <= pair[1].start));
-            for granule in &granules {
-                prop_assert!(granule.start % PAGE == 0 && granule.end % PAGE == 0 && !granule.is_empty());
+            let chunks = cut(&tensors, PAGE);
+            prop_assert!(chunks.windows(2).all(|pair| pair[0].end <= pair[1].start));
+            for chunk in &chunks {
+                prop_assert!(chunk.start % PAGE == 0 && chunk.end % PAGE == 0 && !chunk.is_empty());
                 let inside: usize =
-                    tensors.iter().map(|t| t.end.min(granule.end).saturating_sub(t.start.max(granule.start))).sum();
-                prop_assert_eq!(inside, granule.len());
+                    tensors.iter().map(|t| t.end.min(chunk.end).saturating_sub(t.start.max(chunk.start))).sum();
+                prop_assert_eq!(inside, chunk.len());
             }
             let bytes = |ranges: &[Range<usize>]| ranges.iter().map(Range::len).sum::<usize>();
-            prop_assert!(bytes(&tensors) - bytes(&granules) < 2 * PAGE * tensors.len());
+            prop_assert!(bytes(&tensors) - bytes(&chunks) < 2 * PAGE * tensors.len());
 
-            let chosen = choose(&granules, &vec![1.0; granules.len()], |_| false, budget);
-            let taken: u64 = chosen.iter().map(|&index| granules[index].len() as u64).sum();
+            let chosen = choose(&chunks, &vec![1.0; chunks.len()], |_| false, budget);
+            let taken: u64 = chosen.iter().map(|&index| chunks[index].len() as u64).sum();
             prop_assert!(taken <= budget);
-            prop_assert!(chosen.len() == granules.len() || budget - taken < SMALLEST_GRANULE as u64);
+            prop_assert!(chosen.len() == chunks.len() || budget - taken < SMALLEST_CHUNK as u64);
         }
     }
 
     #[test]
     fn a_huge_model_stays_under_the_limit_on_mappings() {
         let tensors = [PAGE..300 << 30, 400 << 30..700 << 30];
-        assert!(cut(&tensors, PAGE).len() <= MOST_GRANULES + tensors.len());
+        assert!(cut(&tensors, PAGE).len() <= MOST_CHUNKS + tensors.len());
     }
 
     #[test]
-    fn a_large_models_granules_keep_its_huge_pages_whole() {
+    fn a_large_models_chunks_keep_its_huge_pages_whole() {
         let tensors = [
             5000..200 << 20,
             (200 << 20) + 32..301 << 20,
             310 << 20..313 << 20,
         ];
-        let (granules, pages) = (cut(&tensors, PAGE), huge_pages(&tensors));
+        let (chunks, pages) = (cut(&tensors, PAGE), huge_pages(&tensors));
         assert_eq!((pages.len(), pages[0].start), (149 + 1, HUGE_PAGE));
-        assert!(pages.iter().all(|page| granules.contains(page)));
-        let chosen = choose(&granules, &vec![1.0; granules.len()], |_| false, 3 << 20);
-        let taken: usize = chosen.iter().map(|&index| granules[index].len()).sum();
-        assert!((3 << 20) - taken < SMALLEST_GRANULE);
+        assert!(pages.iter().all(|page| chunks.contains(page)));
+        let chosen = choose(&chunks, &vec![1.0; chunks.len()], |_| false, 3 << 20);
+        let taken: usize = chosen.iter().map(|&index| chunks[index].len()).sum();
+        assert!((3 << 20) - taken < SMALLEST_CHUNK);
     }
 
     #[test]
-    fn a_pinned_granule_gives_way_only_to_a_clearly_hotter_one() {
-        let granules = [0..PAGE, PAGE..2 * PAGE];
+    fn a_pinned_chunk_gives_way_only_to_a_clearly_hotter_one() {
+        let chunks = [0..PAGE, PAGE..2 * PAGE];
         assert_eq!(
-            choose(&granules, &[1.1, 1.0], |index| index == 1, PAGE as u64),
+            choose(&chunks, &[1.1, 1.0], |index| index == 1, PAGE as u64),
             [1]
         );
         assert_eq!(
-            choose(&granules, &[2.0, 1.0], |index| index == 1, PAGE as u64),
+            choose(&chunks, &[2.0, 1.0], |index| index == 1, PAGE as u64),
             [0]
         );
     }

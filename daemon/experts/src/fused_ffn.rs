@@ -1,17 +1,16 @@
-//! Recognises the programs that berth's own host kernels can run. Any other is replayed on ggml's.
+//! Recognises the FFN programs that berth's fused host kernel can run. Any other runs on ggml's.
 
 use std::sync::Once;
 
-use berth_ggml::sys;
+use berth_ggml::{Tensor, sys};
 use berth_host::format;
 use berth_kernels::{Activation, Format, Layer, Projection, Value};
 
-use crate::program::{Action, Operand, Program};
-use berth_ggml::Tensor;
+use crate::program::{FfnProgram, NodeOp, Operand};
 
 /// The tensors behind one projection.
 #[derive(Clone, Copy, Debug)]
-struct Ingredients {
+struct ProjectionTensors {
     format: Format,
     matrix: Tensor,
     first_row: usize,
@@ -20,33 +19,33 @@ struct Ingredients {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Recipe {
-    gate: Option<Ingredients>,
-    up: Ingredients,
+pub(crate) struct FusedFfn {
+    gate: Option<ProjectionTensors>,
+    up: ProjectionTensors,
     activation: Activation,
-    down: Ingredients,
+    down: ProjectionTensors,
 }
 
-struct Reader<'p> {
-    program: &'p Program,
-    parts: &'p [Tensor],
+struct Matcher<'p> {
+    program: &'p FfnProgram,
+    weights: &'p [Tensor],
     /// The projections of the input, in the order in which the activation meets them.
-    inputs: Vec<(Operand, Ingredients)>,
+    inputs: Vec<(Operand, ProjectionTensors)>,
     activation: Activation,
 }
 
-impl<'p> Reader<'p> {
-    fn action(&self, operand: Operand) -> Option<&'p Action> {
+impl<'p> Matcher<'p> {
+    fn op(&self, operand: Operand) -> Option<&'p NodeOp> {
         match operand {
-            Operand::Step(step) => Some(&self.program.steps[step].action),
+            Operand::Node(node) => Some(&self.program.nodes[node].op),
             _ => None,
         }
     }
 
-    /// The parameters and operands of a step that is this operation.
+    /// The parameters and operands of a node that is this operation.
     fn operation(&self, operand: Operand, wanted: sys::ggml_op) -> Option<(&[i32], &[Operand])> {
-        match self.action(operand)? {
-            Action::Compute {
+        match self.op(operand)? {
+            NodeOp::Compute {
                 op,
                 parameters,
                 operands,
@@ -57,28 +56,28 @@ impl<'p> Reader<'p> {
 
     /// Works back from a projection's result: columns of it, its bias, its scale, its product.
     /// Gives the projection's input too.
-    fn projection(&self, mut result: Operand) -> Option<(Ingredients, Operand)> {
+    fn projection(&self, mut result: Operand) -> Option<(ProjectionTensors, Operand)> {
         let (mut first_row, mut biases, mut scales) = (0, None, None);
-        if let Some(&Action::Columns { step, offset }) = self.action(result) {
-            (result, first_row) = (Operand::Step(step), offset / size_of::<f32>());
+        if let Some(&NodeOp::Columns { node, offset }) = self.op(result) {
+            (result, first_row) = (Operand::Node(node), offset / size_of::<f32>());
         }
-        if let Some((_, &[sum, Operand::Part(part), Operand::Ids])) =
+        if let Some((_, &[sum, Operand::Weight(weight), Operand::Ids])) =
             self.operation(result, sys::GGML_OP_ADD_ID)
         {
-            (result, biases) = (sum, Some(self.parts[part]));
+            (result, biases) = (sum, Some(self.weights[weight]));
         }
         if let Some((_, &[product, factor])) = self.operation(result, sys::GGML_OP_MUL)
-            && let Some(&Action::Lookup { part }) = self.action(factor)
+            && let Some(&NodeOp::Lookup { weight }) = self.op(factor)
         {
-            (result, scales) = (product, Some(self.parts[part]));
+            (result, scales) = (product, Some(self.weights[weight]));
         }
-        let (_, &[Operand::Part(part), input, Operand::Ids]) =
+        let (_, &[Operand::Weight(weight), input, Operand::Ids]) =
             self.operation(result, sys::GGML_OP_MUL_MAT_ID)?
         else {
             return None;
         };
-        let matrix = self.parts[part];
-        let ingredients = Ingredients {
+        let matrix = self.weights[weight];
+        let tensors = ProjectionTensors {
             format: format(matrix.kind())?,
             matrix,
             first_row,
@@ -89,25 +88,25 @@ impl<'p> Reader<'p> {
             .into_iter()
             .chain(scales)
             .all(Tensor::is_dense_f32)
-            .then_some((ingredients, input))
+            .then_some((tensors, input))
     }
 
-    /// Adds the steps that lead from the input's projections to `result`.
+    /// Adds to the activation the nodes that lead from the input's projections to `result`.
     fn value(&mut self, result: Operand) -> Option<Value> {
-        if let Some((ingredients, Operand::Input)) = self.projection(result) {
+        if let Some((tensors, Operand::Input)) = self.projection(result) {
             let known = self.inputs.iter().position(|(known, _)| *known == result);
             let index = known.unwrap_or_else(|| {
-                self.inputs.push((result, ingredients));
+                self.inputs.push((result, tensors));
                 self.inputs.len() - 1
             });
             // The kernels treat both alike, but a lone one has to be up.
             return [Activation::UP, Activation::GATE].get(index).copied();
         }
-        let Action::Compute {
+        let NodeOp::Compute {
             op,
             parameters,
             operands,
-        } = self.action(result)?
+        } = self.op(result)?
         else {
             return None;
         };
@@ -115,19 +114,19 @@ impl<'p> Reader<'p> {
             .iter()
             .map(|&operand| self.value(operand))
             .collect::<Option<_>>()?;
-        let (steps, kind) = (&mut self.activation, parameters[0] as u32);
+        let (activation, kind) = (&mut self.activation, parameters[0] as u32);
         let float = |index: usize| f32::from_bits(parameters[index] as u32);
         Some(match (*op, &values[..]) {
-            (sys::GGML_OP_MUL, &[x, y]) => steps.multiply(x, y),
-            (sys::GGML_OP_SQR, &[x]) => steps.multiply(x, x),
-            (sys::GGML_OP_SCALE, &[x]) => steps.affine(x, float(0), float(1)),
-            (sys::GGML_OP_CLAMP, &[x]) => steps.clamp(x, float(0), float(1)),
+            (sys::GGML_OP_MUL, &[x, y]) => activation.multiply(x, y),
+            (sys::GGML_OP_SQR, &[x]) => activation.multiply(x, x),
+            (sys::GGML_OP_SCALE, &[x]) => activation.affine(x, float(0), float(1)),
+            (sys::GGML_OP_CLAMP, &[x]) => activation.clamp(x, float(0), float(1)),
             (sys::GGML_OP_UNARY, &[x]) => match kind {
-                sys::GGML_UNARY_OP_RELU => steps.relu(x),
-                sys::GGML_UNARY_OP_SILU => steps.silu(x),
-                sys::GGML_UNARY_OP_GELU => steps.gelu(x),
-                sys::GGML_UNARY_OP_TANH => steps.tanh(x),
-                sys::GGML_UNARY_OP_SIGMOID => steps.sigmoid(x),
+                sys::GGML_UNARY_OP_RELU => activation.relu(x),
+                sys::GGML_UNARY_OP_SILU => activation.silu(x),
+                sys::GGML_UNARY_OP_GELU => activation.gelu(x),
+                sys::GGML_UNARY_OP_TANH => activation.tanh(x),
+                sys::GGML_UNARY_OP_SIGMOID => activation.sigmoid(x),
                 _ => return None,
             },
             // The second parameter says whether gate and up are swapped.
@@ -135,37 +134,40 @@ impl<'p> Reader<'p> {
                 let (alpha, limit) = (float(2), float(3));
                 let mut clamped = || {
                     (
-                        steps.clamp(gate, f32::NEG_INFINITY, limit),
-                        steps.clamp(up, -limit, limit),
+                        activation.clamp(gate, f32::NEG_INFINITY, limit),
+                        activation.clamp(up, -limit, limit),
                     )
                 };
                 let (gate, up) = match kind {
-                    sys::GGML_GLU_OP_REGLU => (steps.relu(gate), up),
-                    sys::GGML_GLU_OP_SWIGLU => (steps.silu(gate), up),
-                    sys::GGML_GLU_OP_GEGLU => (steps.gelu(gate), up),
+                    sys::GGML_GLU_OP_REGLU => (activation.relu(gate), up),
+                    sys::GGML_GLU_OP_SWIGLU => (activation.silu(gate), up),
+                    sys::GGML_GLU_OP_GEGLU => (activation.gelu(gate), up),
                     sys::GGML_GLU_OP_SWIGLU_CLAMP => {
                         let (gate, up) = clamped();
-                        (steps.silu(gate), up)
+                        (activation.silu(gate), up)
                     }
                     sys::GGML_GLU_OP_SWIGLU_OAI => {
                         let (gate, up) = clamped();
-                        (steps.swish(gate, alpha), steps.affine(up, 1.0, 1.0))
+                        (
+                            activation.swish(gate, alpha),
+                            activation.affine(up, 1.0, 1.0),
+                        )
                     }
                     _ => return None,
                 };
-                steps.multiply(gate, up)
+                activation.multiply(gate, up)
             }
             _ => return None,
         })
     }
 }
 
-impl Recipe {
-    /// `parts` are the layer's tensors on the host.
-    pub(crate) fn of(program: &Program, parts: &[Tensor]) -> Option<Self> {
-        let recipe = Self::read(program, parts);
+impl FusedFfn {
+    /// `weights` are the layer's tensors on the host.
+    pub(crate) fn of(program: &FfnProgram, weights: &[Tensor]) -> Option<Self> {
+        let fused = Self::recognise(program, weights);
         // A plan goes by the types alone, so it has promised berth's kernels.
-        if recipe.is_none() && parts.iter().all(|part| format(part.kind()).is_some()) {
+        if fused.is_none() && weights.iter().all(|weight| format(weight.kind()).is_some()) {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
                 tracing::warn!(
@@ -173,36 +175,33 @@ impl Recipe {
                 )
             });
         }
-        recipe
+        fused
     }
 
-    fn read(program: &Program, parts: &[Tensor]) -> Option<Self> {
-        let mut reader = Reader {
+    fn recognise(program: &FfnProgram, weights: &[Tensor]) -> Option<Self> {
+        let mut matcher = Matcher {
             program,
-            parts,
+            weights,
             inputs: Vec::new(),
             activation: Activation::default(),
         };
         let (down, hidden) =
-            reader.projection(Operand::Step(program.steps.len().checked_sub(1)?))?;
-        reader.value(hidden)?;
-        let mut inputs = reader
-            .inputs
-            .into_iter()
-            .map(|(_, ingredients)| ingredients);
-        let recipe = Self {
+            matcher.projection(Operand::Node(program.nodes.len().checked_sub(1)?))?;
+        matcher.value(hidden)?;
+        let mut inputs = matcher.inputs.into_iter().map(|(_, tensors)| tensors);
+        let fused = Self {
             up: inputs.next()?,
             gate: inputs.next(),
-            activation: reader.activation,
+            activation: matcher.activation,
             down,
         };
-        (recipe.layer().is_supported() && down.matrix.size(1) == program.output_width())
-            .then_some(recipe)
+        (fused.layer().is_supported() && down.matrix.size(1) == program.output_width())
+            .then_some(fused)
     }
 
     pub(crate) fn layer(&self) -> Layer<'_> {
         Layer {
-            gate: self.gate.as_ref().map(Ingredients::projection),
+            gate: self.gate.as_ref().map(ProjectionTensors::projection),
             up: self.up.projection(),
             activation: &self.activation,
             down: self.down.projection(),
@@ -210,7 +209,7 @@ impl Recipe {
     }
 }
 
-impl Ingredients {
+impl ProjectionTensors {
     fn projection(&self) -> Projection<'_> {
         // SAFETY: the executor's weights lie in host memory that is never written.
         let memory = |tensor: Tensor| unsafe { tensor.host_bytes() };

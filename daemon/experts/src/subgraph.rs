@@ -2,32 +2,31 @@
 
 use std::ops::Range;
 
-use berth_ggml::{BufferType, sys};
+use berth_ggml::{BufferType, Tensor, sys};
 
+use crate::fused_ffn::FusedFfn;
 use crate::names::expert_layer;
-use crate::program::{Action, Operand, Program, Step};
-use crate::recipe::Recipe;
-use crate::weights::Weights;
+use crate::program::{FfnProgram, Node, NodeOp, Operand};
+use crate::weights::ExpertWeights;
 use crate::{Error, Result};
-use berth_ggml::Tensor;
 
-/// The layer whose region this tensor belongs to, judged by its ancestry. `home` is the buffer
-/// type of the executor's weights.
-pub(crate) fn claim(tensor: Tensor, home: BufferType) -> Option<u32> {
-    let source = |index| claim(tensor.source(index)?, home);
+/// The layer whose subgraph this tensor belongs to, judged by its sources. `weights_type` is
+/// the buffer type of the executor's weights.
+pub(crate) fn layer_of(tensor: Tensor, weights_type: BufferType) -> Option<u32> {
+    let source = |index| layer_of(tensor.source(index)?, weights_type);
     match tensor.op() {
         sys::GGML_OP_NONE => {
             // SAFETY: a tensor's buffer is null or live.
-            let ours =
-                unsafe { tensor.buffer().as_ref() }.is_some_and(|buffer| buffer.buft == home.raw());
+            let ours = unsafe { tensor.buffer().as_ref() }
+                .is_some_and(|buffer| buffer.buft == weights_type.raw());
             ours.then(|| expert_layer(tensor.name()))?
         }
         sys::GGML_OP_MUL_MAT_ID => source(0),
         sys::GGML_OP_ADD_ID => source(1),
         sys::GGML_OP_RESHAPE | sys::GGML_OP_REPEAT | sys::GGML_OP_GET_ROWS => {
-            claim(scale_under(tensor)?, home)
+            layer_of(scale_under(tensor)?, weights_type)
         }
-        // Mixing in the router's weights ends the region: their ancestry is not ours.
+        // Mixing in the router's weights ends the subgraph: they do not come from an expert.
         sys::GGML_OP_GLU
         | sys::GGML_OP_UNARY
         | sys::GGML_OP_CLAMP
@@ -38,13 +37,13 @@ pub(crate) fn claim(tensor: Tensor, home: BufferType) -> Option<u32> {
             tensor
                 .sources()
                 .skip(1)
-                .all(|other| claim(other, home) == Some(layer))
+                .all(|other| layer_of(other, weights_type) == Some(layer))
         }),
         _ => None,
     }
 }
 
-/// The engine picks each pair's scale by reshaping the scales, repeating them and getting rows.
+/// The engine picks each assignment's scale by reshaping the scales, repeating them and getting rows.
 fn scale_under(tensor: Tensor) -> Option<Tensor> {
     match tensor.op() {
         sys::GGML_OP_NONE => Some(tensor),
@@ -57,7 +56,7 @@ fn scale_under(tensor: Tensor) -> Option<Tensor> {
 
 /// One layer's expert operations in a graph.
 #[derive(Clone, Debug)]
-pub(crate) struct Region {
+pub(crate) struct ExpertSubgraph {
     /// An index into the executor's layers.
     pub layer: usize,
     /// `[width, 1 or used, tokens]`
@@ -66,78 +65,68 @@ pub(crate) struct Region {
     pub ids: Tensor,
     /// `[width, used, tokens]`
     pub output: Tensor,
-    pub program: Program,
+    pub program: FfnProgram,
     /// Present if berth's own kernels can run the program.
-    pub recipe: Option<Recipe>,
+    pub fused: Option<FusedFfn>,
 }
 
-/// A run of a graph's nodes: one layer's region, or what lies between two.
+/// A run of a graph's nodes: one layer's subgraph, or what lies between two.
 #[derive(Clone, Debug)]
-pub(crate) struct Piece {
+pub(crate) struct Segment {
     pub nodes: Range<usize>,
     pub layer: Option<u32>,
 }
 
-pub(crate) fn pieces(nodes: &[Tensor], home: BufferType) -> Vec<Piece> {
-    let mut pieces: Vec<Piece> = Vec::new();
+pub(crate) fn segments(nodes: &[Tensor], weights_type: BufferType) -> Vec<Segment> {
+    let mut segments: Vec<Segment> = Vec::new();
     for (index, &node) in nodes.iter().enumerate().filter(|(_, node)| !node.is_view()) {
-        let layer = claim(node, home);
-        match pieces.last_mut() {
-            Some(last) if last.layer == layer => last.nodes.end = index + 1,
-            // Views after a region are not its own, and a GPU fuses operations across them.
-            Some(last) if last.layer.is_some() => {
-                let start = last.nodes.end;
-                pieces.push(Piece {
-                    nodes: start..index + 1,
-                    layer,
-                });
+        let layer = layer_of(node, weights_type);
+        let start = match segments.last_mut() {
+            Some(last) if last.layer == layer => {
+                last.nodes.end = index + 1;
+                continue;
             }
+            // Views after a subgraph are not its own, and a GPU fuses operations across them.
+            Some(last) if last.layer.is_some() => last.nodes.end,
             Some(last) => {
                 last.nodes.end = index;
-                pieces.push(Piece {
-                    nodes: index..index + 1,
-                    layer,
-                });
+                index
             }
-            None => pieces.push(Piece {
-                nodes: 0..index + 1,
-                layer,
-            }),
-        }
+            None => 0,
+        };
+        let nodes = start..index + 1;
+        segments.push(Segment { nodes, layer });
     }
-    pieces
+    segments
 }
 
-/// The input and the output of a region, given as its piece's nodes.
-pub(crate) fn ends(nodes: &[Tensor]) -> Option<(Tensor, Tensor)> {
+/// The input, the ids and the output of a subgraph, given as its segment's nodes.
+pub(crate) fn boundary(nodes: &[Tensor]) -> Option<[Tensor; 3]> {
     let first = nodes
         .iter()
         .find(|node| node.op() == sys::GGML_OP_MUL_MAT_ID)?;
-    first.source(1).zip(nodes.last().copied())
+    Some([first.source(1)?, first.source(2)?, *nodes.last()?])
 }
 
-impl Region {
+impl ExpertSubgraph {
     /// How many of the output's rows share one of the input's.
     pub(crate) fn rows_per_input(&self) -> usize {
         self.ids.size(0) / self.input.size(1)
     }
 
-    pub(crate) fn parse(nodes: &[Tensor], number: u32, weights: &Weights) -> Result<Self> {
+    pub(crate) fn parse(nodes: &[Tensor], number: u32, weights: &ExpertWeights) -> Result<Self> {
         let unfamiliar = |what: &str| Error::Unfamiliar(format!("layer {number} {what}"));
         let layer = weights
             .index_of(number)
             .ok_or_else(|| unfamiliar("has no experts on the host"))?;
-        let first = nodes
-            .iter()
-            .find(|node| node.op() == sys::GGML_OP_MUL_MAT_ID);
-        let ((input, output), ids) = (ends(nodes).zip(first.and_then(|node| node.source(2))))
-            .ok_or_else(|| unfamiliar("multiplies by no expert"))?;
-        let mut parser = Parser {
+        let [input, ids, output] =
+            boundary(nodes).ok_or_else(|| unfamiliar("multiplies by no expert"))?;
+        let mut parser = ProgramParser {
             input,
             ids,
-            parts: &weights.layers[layer].tensors,
+            weights: &weights.layers[layer].tensors,
             seen: Vec::new(),
-            steps: Vec::new(),
+            nodes: Vec::new(),
         };
         parser
             .operand(output)
@@ -155,10 +144,10 @@ impl Region {
         if !familiar {
             return Err(unfamiliar("has expert operations of an unknown shape"));
         }
-        let mut program = Program {
-            steps: parser.steps,
+        let mut program = FfnProgram {
+            nodes: parser.nodes,
             input_width: input.size(0),
-            input_per_pair: input.size(1) > 1,
+            input_per_assignment: input.size(1) > 1,
         };
         program.reuse_memory();
         Ok(Self {
@@ -166,50 +155,45 @@ impl Region {
             input,
             ids,
             output,
-            recipe: Recipe::of(&program, &weights.layers[layer].tensors),
+            fused: FusedFfn::of(&program, &weights.layers[layer].tensors),
             program,
         })
     }
 }
 
-struct Parser<'w> {
+struct ProgramParser<'w> {
     input: Tensor,
     ids: Tensor,
-    parts: &'w [Tensor],
-    /// The engine's tensor behind each step.
+    weights: &'w [Tensor],
+    /// The engine's tensor behind each node.
     seen: Vec<Tensor>,
-    steps: Vec<Step>,
+    nodes: Vec<Node>,
 }
 
-impl Parser<'_> {
-    fn part(&self, tensor: Tensor) -> Option<usize> {
-        self.parts.iter().position(|&part| part == tensor)
+impl ProgramParser<'_> {
+    fn weight(&self, tensor: Tensor) -> Option<usize> {
+        self.weights.iter().position(|&weight| weight == tensor)
     }
 
     fn operand(&mut self, tensor: Tensor) -> Option<Operand> {
-        let known = [(self.input, Operand::Input), (self.ids, Operand::Ids)]
-            .into_iter()
-            .find(|(end, _)| *end == tensor);
-        let known = (known.map(|(_, operand)| operand))
-            .or_else(|| self.part(tensor).map(Operand::Part))
-            .or_else(|| {
-                self.seen
-                    .iter()
-                    .position(|&seen| seen == tensor)
-                    .map(Operand::Step)
-            });
-        if known.is_some() {
-            return known;
+        if tensor == self.input {
+            return Some(Operand::Input);
+        } else if tensor == self.ids {
+            return Some(Operand::Ids);
+        } else if let Some(index) = self.weight(tensor) {
+            return Some(Operand::Weight(index));
+        } else if let Some(index) = self.seen.iter().position(|&seen| seen == tensor) {
+            return Some(Operand::Node(index));
         }
-        let action = match tensor.op() {
+        let op = match tensor.op() {
             sys::GGML_OP_GET_ROWS if tensor.source(1) == Some(self.ids) && tensor.size(0) == 1 => {
-                Action::Lookup {
-                    part: self.part(scale_under(tensor)?)?,
+                NodeOp::Lookup {
+                    weight: self.weight(scale_under(tensor)?)?,
                 }
             }
             sys::GGML_OP_VIEW => {
                 let viewed = tensor.source(0)?;
-                let Operand::Step(step) = self.operand(viewed)? else {
+                let Operand::Node(node) = self.operand(viewed)? else {
                     return None;
                 };
                 if (1..3).any(|axis| {
@@ -218,30 +202,30 @@ impl Parser<'_> {
                 }) {
                     return None;
                 }
-                Action::Columns {
-                    step,
+                NodeOp::Columns {
+                    node,
                     offset: tensor.info().view_offs - viewed.info().view_offs,
                 }
             }
             _ if tensor.is_view() => return None,
-            op => {
+            ggml_op => {
                 let operands = tensor
                     .sources()
                     .map(|source| self.operand(source))
                     .collect::<Option<_>>()?;
-                Action::Compute {
-                    op,
+                NodeOp::Compute {
+                    op: ggml_op,
                     parameters: tensor.info().op_params.to_vec(),
                     operands,
                 }
             }
         };
         self.seen.push(tensor);
-        self.steps.push(Step {
-            action,
+        self.nodes.push(Node {
+            op,
             width: tensor.size(0),
             overwrites: None,
         });
-        Some(Operand::Step(self.steps.len() - 1))
+        Some(Operand::Node(self.nodes.len() - 1))
     }
 }
