@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use berth_config::Source;
 use berth_store::ModelFiles;
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::prctl;
@@ -13,7 +14,6 @@ use tracing::level_filters::LevelFilter;
 
 use crate::lend;
 use crate::logging::{self, Destination};
-use berth_config::Source;
 
 /// Hosts language models that are too big for one GPU.
 #[derive(Parser)]

@@ -1,9 +1,8 @@
 //! The keys that are about clients: who may come by TCP, and what their requests leave unsaid.
 
-use std::fmt;
-use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use berth_protocol::{Chat, Prompt, Sampling, Task};
 use subtle::ConstantTimeEq;

@@ -35,10 +35,10 @@ impl Fault {
 #[derive(Default)]
 pub struct Layers {
     merged: Figment,
-    origins: Vec<Origin>,
+    sources: Vec<KeySource>,
 }
 
-enum Origin {
+enum KeySource {
     File {
         path: PathBuf,
         document: ImDocument<String>,
@@ -61,7 +61,7 @@ impl Layers {
             ))
         })?;
         self.merged = self.merged.merge(Toml::string(text));
-        self.origins.push(Origin::File { path, document });
+        self.sources.push(KeySource::File { path, document });
         Ok(self)
     }
 
@@ -77,7 +77,7 @@ impl Layers {
         self.merged = self
             .merged
             .merge(Serialized::defaults(key.iter().rev().fold(value, nest)));
-        self.origins.push(Origin::Variable {
+        self.sources.push(KeySource::Variable {
             name: name.into(),
             key,
         });
@@ -108,18 +108,18 @@ impl Layers {
     pub fn locate(&self, Fault { mut key, problem }: Fault) -> ConfigError {
         loop {
             let place = self
-                .origins
+                .sources
                 .iter()
                 .rev()
-                .find_map(|origin| origin.place_of(&key));
+                .find_map(|source| source.place_of(&key));
             if let Some(place) = place {
                 let parts: Vec<_> = key.iter().map(|part| Key::new(part).to_string()).collect();
                 return ConfigError(format!("{place}: {}: {problem}", parts.join(".")));
             }
             // An item of a list is found by the list's key.
             if key.pop().is_none() {
-                return ConfigError(match self.origins.first() {
-                    Some(Origin::File { path, .. }) => format!("{}: {problem}", path.display()),
+                return ConfigError(match self.sources.first() {
+                    Some(KeySource::File { path, .. }) => format!("{}: {problem}", path.display()),
                     _ => problem,
                 });
             }
@@ -127,7 +127,7 @@ impl Layers {
     }
 }
 
-impl Origin {
+impl KeySource {
     fn place_of(&self, wanted: &[String]) -> Option<String> {
         let (last, tables) = wanted.split_last()?;
         match self {

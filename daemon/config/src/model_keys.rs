@@ -12,7 +12,7 @@ use super::clients::{self, RequestDefaults};
 use super::layers::Fault;
 use super::policy_keys::{Heat, PolicyKeys};
 use super::values::{Count, Number, Time, Whole, parsed};
-use super::{Config, Hardware, LoadMode, ModelConfig, Pinning, Setup, Source, context_length};
+use super::{Config, Hardware, LoadTrigger, ModelConfig, Pinning, Setup, Source, context_length};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as [models.NAME]")]
@@ -28,7 +28,7 @@ pub struct ModelKeys {
     threads: Option<Count<512>>,
     kernels: Option<HostKernels>,
     mmap: Option<bool>,
-    load: Option<LoadMode>,
+    load: Option<LoadTrigger>,
     idle_unload: Option<Time>,
     #[serde(default)]
     pub aliases: Vec<String>,

@@ -59,7 +59,7 @@ pub struct Limits {
 pub struct ModelConfig {
     pub setup: Setup,
     pub pinning: Pinning,
-    pub load: LoadMode,
+    pub load: LoadTrigger,
     pub idle_unload: Option<Duration>,
     pub defaults: Arc<RequestDefaults>,
 }
@@ -84,7 +84,7 @@ pub struct Pinning {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum LoadMode {
+pub enum LoadTrigger {
     #[default]
     OnDemand,
     AtStart,
@@ -103,9 +103,9 @@ impl Pinning {
 
 impl DeviceConfig {
     /// `host:port`, for a lent device.
-    pub fn remote(&self) -> Option<&str> {
+    pub fn remote(&self) -> Option<String> {
         match &self.id {
-            DeviceId::Remote(endpoint) => Some(endpoint),
+            DeviceId::Remote(endpoint) => Some(endpoint.clone()),
             _ => None,
         }
     }
@@ -113,11 +113,8 @@ impl DeviceConfig {
 
 impl Hardware {
     pub fn remotes(&self) -> Vec<String> {
-        self.devices
-            .values()
-            .filter_map(DeviceConfig::remote)
-            .map(str::to_owned)
-            .collect()
+        let devices = self.devices.values();
+        devices.filter_map(DeviceConfig::remote).collect()
     }
 }
 
@@ -133,10 +130,7 @@ impl Setup {
             .policy
             .named_devices()
             .filter_map(|name| self.hardware.devices.get(name));
-        named
-            .filter_map(DeviceConfig::remote)
-            .map(str::to_owned)
-            .collect()
+        named.filter_map(DeviceConfig::remote).collect()
     }
 }
 

@@ -141,7 +141,7 @@ fn every_key_is_read() {
             register: false,
             frozen: true,
         },
-        load: LoadMode::AtStart,
+        load: LoadTrigger::AtStart,
         idle_unload: Some(1800 * second),
     };
     assert_eq!(config.models["qwen3.5"], expected);

@@ -1,4 +1,4 @@
-//! How far the one model that is being given room and loaded has come.
+//! The state of the one load that is under way, from finding room to a ready worker.
 
 use std::time::Instant;
 
@@ -6,9 +6,9 @@ use berth_plan::{Margins, Planned};
 
 use crate::WorkerId;
 
-/// In the order in which workers are given up.
+/// Workers of a lower rank are evicted first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum EvictionRank {
     Leaving,
     /// The worker that the newcomer replaces.
     Predecessor,
@@ -19,32 +19,32 @@ pub enum Standing {
 pub struct Admission {
     pub model: String,
     pub worker: WorkerId,
-    pub stage: Stage,
+    pub stage: AdmissionStage,
     pub margins: Margins,
 }
 
-pub enum Stage {
-    Room(Search),
+pub enum AdmissionStage {
+    Room(RoomSearch),
     /// Booked. A child makes a dry run on the real devices.
-    Checking(Box<Planned>),
-    /// Booked. Other workers are giving up its part of the pin cap.
+    DryRun(Box<Planned>),
+    /// Booked. Other workers are giving up its share of the pin cap.
     Leasing(Box<Planned>),
     Loading,
 }
 
 #[derive(Default)]
-pub struct Search {
-    pub probe: Freshness,
+pub struct RoomSearch {
+    pub probe: ProbeState,
     /// When busy models stop getting new requests.
     pub drain_at: Option<Instant>,
-    /// The others as they stood when it last looked for room, and whether `drain_at` had come.
+    /// The other workers' ranks when it last looked for room, and whether `drain_at` had come.
     /// Planning takes time, so it is repeated only when this changes.
-    pub judged: Option<(Vec<(Standing, WorkerId)>, bool)>,
+    pub last_inputs: Option<(Vec<(EvictionRank, WorkerId)>, bool)>,
     pub waits_for: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Freshness {
+pub enum ProbeState {
     #[default]
     Stale,
     Probing,
@@ -54,34 +54,34 @@ pub enum Freshness {
 impl Admission {
     pub fn drain_at(&self) -> Option<Instant> {
         match &self.stage {
-            Stage::Room(search) => search.drain_at,
+            AdmissionStage::Room(search) => search.drain_at,
             _ => None,
         }
     }
 
     pub fn waits_for(&self) -> Option<&str> {
         match &self.stage {
-            Stage::Room(search) => search.waits_for.as_deref(),
+            AdmissionStage::Room(search) => search.waits_for.as_deref(),
             _ => None,
         }
     }
 
     pub fn is_leasing(&self, model: &str) -> bool {
-        self.model == model && matches!(self.stage, Stage::Leasing(_))
+        self.model == model && matches!(self.stage, AdmissionStage::Leasing(_))
     }
 
     /// Whether it needs the probe that is about to start.
     pub fn join_probe(&mut self) -> bool {
-        self.freshen(Freshness::Stale, Freshness::Probing)
+        self.freshen(ProbeState::Stale, ProbeState::Probing)
     }
 
     pub fn probe_ended(&mut self) {
-        self.freshen(Freshness::Probing, Freshness::Fresh);
+        self.freshen(ProbeState::Probing, ProbeState::Fresh);
     }
 
-    fn freshen(&mut self, from: Freshness, to: Freshness) -> bool {
+    fn freshen(&mut self, from: ProbeState, to: ProbeState) -> bool {
         match &mut self.stage {
-            Stage::Room(search) if search.probe == from => {
+            AdmissionStage::Room(search) if search.probe == from => {
                 search.probe = to;
                 true
             }
@@ -91,9 +91,9 @@ impl Admission {
 
     /// Memory has been freed, and only a new probe can say how much.
     pub fn probe_again(&mut self) {
-        if let Stage::Room(search) = &mut self.stage {
-            search.probe = Freshness::Stale;
-            search.judged = None;
+        if let AdmissionStage::Room(search) = &mut self.stage {
+            search.probe = ProbeState::Stale;
+            search.last_inputs = None;
         }
     }
 }

@@ -1,34 +1,33 @@
-//! Callers: what they ask for, how long they wait, and what they hold.
+//! Takes callers' requests, and queues each caller until its model has a ready worker.
 
 use std::mem;
 use std::path::PathBuf;
 
-use berth_api::Origin;
+use berth_api::{Origin, Rejection};
+use berth_config::{LoadTrigger, suggest};
 
-use super::model::{Model, Step, Waiter};
-use super::state::Settling;
-use super::{Action, Ask, Core, Reply, Ticket};
-use berth_api::Rejection;
-use berth_config::{LoadMode, suggest};
+use crate::model::{LoadState, Model, Waiter};
+use crate::state::PendingReload;
+use crate::{Action, CallerId, Core, CoreReply, CoreRequest};
 
 impl Core {
     /// Gives the error, where that is known at once.
-    pub(super) fn ask(&mut self, ticket: Ticket, ask: Ask) -> Result<(), Rejection> {
+    pub(crate) fn ask(&mut self, caller: CallerId, request: CoreRequest) -> Result<(), Rejection> {
         if self.is_stopping() {
             return Err(Rejection::Stopping);
         }
-        match ask {
-            Ask::Answer { model } => self.enqueue(ticket, &model, false)?,
-            Ask::Load { model, file } => {
+        match request {
+            CoreRequest::Answer(model) => self.enqueue(caller, &model, false)?,
+            CoreRequest::Load { model, file } => {
                 if let Some(file) = file {
                     self.adopt(&model, file)?;
                 }
-                self.enqueue(ticket, &model, true)?;
+                self.enqueue(caller, &model, true)?;
             }
-            Ask::Unload { model } => self.unload(ticket, &model)?,
-            Ask::Probe { remotes } => self.probes.want(remotes, Some(ticket)),
-            Ask::Settle { models } => self.settling.push(Settling {
-                ticket,
+            CoreRequest::Unload(model) => self.unload(caller, &model)?,
+            CoreRequest::Probe(remotes) => self.probes.request(remotes, Some(caller)),
+            CoreRequest::AwaitReload(models) => self.pending_reloads.push(PendingReload {
+                caller,
                 pending: models,
                 outcomes: Vec::new(),
             }),
@@ -49,7 +48,12 @@ impl Core {
         }
     }
 
-    fn enqueue(&mut self, ticket: Ticket, name: &str, is_operator: bool) -> Result<(), Rejection> {
+    fn enqueue(
+        &mut self,
+        caller: CallerId,
+        name: &str,
+        is_operator: bool,
+    ) -> Result<(), Rejection> {
         let Some(model) = self.models.get_mut(name).filter(|model| !model.removed) else {
             return Err(self.unknown(name));
         };
@@ -61,13 +65,13 @@ impl Core {
             });
         }
         let is_coming = model.is_loaded() || model.is_needed();
-        if !is_operator && model.config.load == LoadMode::Manual && !is_coming {
+        if !is_operator && model.config.load == LoadTrigger::Manual && !is_coming {
             return Err(Rejection::Unavailable(format!(
                 "{name} is not loaded, and has load = \"manual\". Run `ctl load {name}`"
             )));
         }
         model.waiters.push(Waiter {
-            ticket,
+            caller,
             since: self.now,
             is_operator,
         });
@@ -78,7 +82,7 @@ impl Core {
     }
 
     /// Makes a model of a file that an operator has named by its path.
-    pub(super) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Rejection> {
+    pub(crate) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Rejection> {
         match self.models.get(name) {
             None => {
                 let model = Model::new(name, self.config.defaults_for(file), Origin::File);
@@ -97,26 +101,27 @@ impl Core {
         }
     }
 
-    fn unload(&mut self, ticket: Ticket, name: &str) -> Result<(), Rejection> {
+    fn unload(&mut self, caller: CallerId, name: &str) -> Result<(), Rejection> {
         let Some(model) = self.models.get_mut(name) else {
             return Err(self.unknown(name));
         };
         let rejection =
             Rejection::Unavailable(format!("{name} was unloaded before it could answer"));
-        model.dismiss(&rejection, &mut self.actions);
+        model.abandon_load(&rejection, &mut self.actions);
         model.retire("an operator asked for it", &mut self.actions);
         model.failure = None;
         model.removed |= model.origin == Origin::File;
-        model.unloaders.push(ticket);
+        model.unloaders.push(caller);
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, ticket: Ticket) {
-        self.settling.retain(|settling| settling.ticket != ticket);
+    pub(crate) fn leave(&mut self, caller: CallerId) {
+        self.pending_reloads
+            .retain(|reload| reload.caller != caller);
         for model in self.models.values_mut() {
-            model.waiters.retain(|waiter| waiter.ticket != ticket);
+            model.waiters.retain(|waiter| waiter.caller != caller);
             for worker in &mut model.workers {
-                if worker.holders.remove(&ticket) {
+                if worker.callers.remove(&caller) {
                     worker.last_used = self.now;
                 }
             }
@@ -124,13 +129,13 @@ impl Core {
     }
 
     /// Hands ready models to those who wait for them, and ends waits for a missing device.
-    pub(super) fn serve_waiters(&mut self) {
+    pub(crate) fn serve_waiters(&mut self) {
         for model in self.models.values_mut() {
             if let Some(worker) = model.workers.iter_mut().find(|worker| worker.is_ready()) {
-                for Waiter { ticket, .. } in model.waiters.drain(..) {
-                    worker.holders.insert(ticket);
+                for Waiter { caller, .. } in model.waiters.drain(..) {
+                    worker.callers.insert(caller);
                     self.actions
-                        .push(Action::Reply(ticket, Ok(Reply::Granted(worker.id))));
+                        .push(Action::Reply(caller, Ok(CoreReply::Granted(worker.id))));
                 }
             } else if let Some(missing) = &model.missing {
                 // The model waits on, but its callers are told why nothing happens.
@@ -142,7 +147,7 @@ impl Core {
                         missing.reason
                     ));
                     self.actions
-                        .push(Action::Reply(waiter.ticket, Err(rejection)));
+                        .push(Action::Reply(waiter.caller, Err(rejection)));
                 }
             }
         }
@@ -151,17 +156,17 @@ impl Core {
 
 impl Model {
     /// Gives up on loading it, and tells those who wait.
-    pub(super) fn dismiss(&mut self, rejection: &Rejection, actions: &mut Vec<Action>) {
+    pub(crate) fn abandon_load(&mut self, rejection: &Rejection, actions: &mut Vec<Action>) {
         let waiters = mem::take(&mut self.waiters).into_iter();
-        actions.extend(waiters.map(|waiter| Action::Reply(waiter.ticket, Err(rejection.clone()))));
-        self.wanted = None;
+        actions.extend(waiters.map(|waiter| Action::Reply(waiter.caller, Err(rejection.clone()))));
+        self.load_reason = None;
         self.missing = None;
-        self.leave_line();
+        self.leave_queue();
     }
 
-    pub(super) fn leave_line(&mut self) {
-        if self.step != Step::Surveying {
-            self.step = Step::Idle;
+    pub(crate) fn leave_queue(&mut self) {
+        if self.load_state != LoadState::Surveying {
+            self.load_state = LoadState::Idle;
         }
     }
 }

@@ -1,58 +1,42 @@
-//! Which models there are, as the config and the store change.
+//! Keeps the set of models in step with the config and the store, and resolves aliases.
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::Arc;
 
-use berth_api::{Origin, size_text};
-use berth_plan::{Placement, Survey};
+use berth_api::{Origin, Rejection, size_text};
+use berth_config::{Config, LoadTrigger, ModelConfig};
 
-use super::model::{Model, Want};
-use super::workers::REPLACED;
-use super::{Action, Core, WorkerId};
-use berth_api::Rejection;
-use berth_config::{Config, LoadMode, ModelConfig, Setup};
+use crate::model::{LoadReason, Model, Worker};
+use crate::workers::REPLACED;
+use crate::{Action, Core, WorkerId};
 
 /// A model whose setup a new config would change, and that is loaded or is getting a new worker.
-pub struct Loaded {
+pub struct AffectedModel {
     pub name: String,
     pub next: ModelConfig,
     /// Its workers that are ready or loading.
-    pub running: Vec<Running>,
-}
-
-pub struct Running {
-    pub worker: WorkerId,
-    pub setup: Setup,
-    pub survey: Arc<Survey>,
-    pub placement: Placement,
+    pub running: Vec<Worker>,
 }
 
 #[derive(Debug, Default)]
 pub struct Reconfigured {
     /// A sentence for each.
     pub changes: Vec<String>,
-    /// The models that are still on their way to the config, for [`crate::Ask::Settle`].
-    pub unsettled: Vec<String>,
+    /// The models that are still on their way to the config, for [`crate::CoreRequest::AwaitReload`].
+    pub pending_models: Vec<String>,
 }
 
 impl Core {
-    pub fn affected_by(&self, config: &Config) -> Vec<Loaded> {
+    pub fn affected_by(&self, config: &Config) -> Vec<AffectedModel> {
         let affected = |(name, (next, _)): (String, (ModelConfig, Origin))| {
             let model = self
                 .models
                 .get(&name)
                 .filter(|model| model.config.setup != next.setup)?;
-            let running = model.staying().map(|worker| Running {
-                worker: worker.id,
-                setup: worker.setup.clone(),
-                survey: worker.survey.clone(),
-                placement: worker.planned.placement.clone(),
-            });
-            (model.is_loaded() || model.is_between_workers()).then(|| Loaded {
+            (model.is_loaded() || model.is_between_workers()).then(|| AffectedModel {
                 name,
                 next,
-                running: running.collect(),
+                running: model.staying().cloned().collect(),
             })
         };
         self.catalogue(config)
@@ -71,11 +55,11 @@ impl Core {
         if self.is_stopping() {
             return Err(Rejection::Stopping);
         }
-        self.check_floors(&config).map_err(Rejection::Failed)?;
+        self.check_minimums(&config).map_err(Rejection::Failed)?;
         let cap = self.host.pin_cap(config.pin_cap);
         let devices_changed = config.hardware.devices != self.config.hardware.devices;
         if devices_changed {
-            self.probes.want(config.hardware.remotes(), None);
+            self.probes.request(config.hardware.remotes(), None);
         }
         let general = [
             (
@@ -118,10 +102,10 @@ impl Core {
             }
             if let Some(failure) = &mut model.failure {
                 failure.retry_at = self.now;
-                if model.lags() {
-                    model.wanted = Some(Want::Replacement);
-                } else if model.config.load == LoadMode::AtStart && !model.is_loaded() {
-                    model.wanted.get_or_insert(Want::Load);
+                if model.serves_old_settings() {
+                    model.load_reason = Some(LoadReason::Replacement);
+                } else if model.config.load == LoadTrigger::AtStart && !model.is_loaded() {
+                    model.load_reason.get_or_insert(LoadReason::FirstLoad);
                 }
             }
         }
@@ -139,12 +123,12 @@ impl Core {
         });
         Ok(Reconfigured {
             changes: logged.collect(),
-            unsettled: self.unsettled(),
+            pending_models: self.pending_models(),
         })
     }
 
     /// The models that there would be under `config`. Its own hide others of the same name.
-    pub(super) fn catalogue(&self, config: &Config) -> BTreeMap<String, (ModelConfig, Origin)> {
+    pub(crate) fn catalogue(&self, config: &Config) -> BTreeMap<String, (ModelConfig, Origin)> {
         let files = self
             .known_models()
             .filter(|(_, model)| model.origin == Origin::File);
@@ -164,7 +148,7 @@ impl Core {
     }
 
     /// Gives each model that has changed, with words that follow its name.
-    pub(super) fn update_catalogue(
+    pub(crate) fn update_catalogue(
         &mut self,
         unaffected: &[WorkerId],
     ) -> Vec<(String, &'static str)> {
@@ -176,7 +160,7 @@ impl Core {
         for (name, model) in &mut self.models {
             if !model.removed && !catalogue.contains_key(name) {
                 model.removed = true;
-                model.dismiss(
+                model.abandon_load(
                     &Rejection::Unavailable(format!("{name} was removed")),
                     &mut self.actions,
                 );
@@ -198,11 +182,23 @@ impl Core {
         changes
     }
 
-    pub(super) fn known_models(&self) -> impl Iterator<Item = (&String, &Model)> {
+    /// Each alias, with the name of its model. A model's own name hides an alias.
+    pub fn aliases(&self) -> impl Iterator<Item = (&String, &String)> {
+        let all = self.config.aliases.iter();
+        all.filter(|(alias, _)| self.models.get(*alias).is_none_or(|model| model.removed))
+    }
+
+    /// A name that is no alias stays as it is.
+    pub fn real_name(&self, name: String) -> String {
+        let found = self.aliases().find(|(alias, _)| **alias == name);
+        found.map_or(name, |(_, model)| model.clone())
+    }
+
+    pub(crate) fn known_models(&self) -> impl Iterator<Item = (&String, &Model)> {
         self.models.iter().filter(|(_, model)| !model.removed)
     }
 
-    pub(super) fn forget_removed(&mut self) {
+    pub(crate) fn forget_removed(&mut self) {
         self.models
             .retain(|_, model| !model.removed || !model.workers.is_empty());
     }
@@ -225,14 +221,14 @@ impl Model {
                 worker.defaults = self.config.defaults.clone();
             }
         }
-        let newly_at_start = was_removed || before.load != LoadMode::AtStart;
-        if self.config.load == LoadMode::AtStart && newly_at_start && !self.is_loaded() {
-            self.wanted.get_or_insert(Want::Load);
+        let newly_at_start = was_removed || before.load != LoadTrigger::AtStart;
+        if self.config.load == LoadTrigger::AtStart && newly_at_start && !self.is_loaded() {
+            self.load_reason.get_or_insert(LoadReason::FirstLoad);
         }
 
         if before.setup != self.config.setup {
             let was_loaded = self.is_loaded() || self.is_between_workers();
-            self.leave_line();
+            self.leave_queue();
             self.failure = None;
             self.missing = None;
             if before.setup.spec != self.config.setup.spec {
@@ -264,9 +260,9 @@ impl Model {
             }
         }
         if !has_one {
-            self.wanted = Some(Want::Replacement);
-        } else if self.serving().is_some() && !self.lags() {
-            self.wanted = None;
+            self.load_reason = Some(LoadReason::Replacement);
+        } else if self.serving().is_some() && !self.serves_old_settings() {
+            self.load_reason = None;
         }
         !has_one
     }

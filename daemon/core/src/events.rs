@@ -1,4 +1,4 @@
-//! What the core is told, and what it asks to have done.
+//! The events that the core takes, and the actions that it returns.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -6,40 +6,39 @@ use std::sync::Arc;
 
 use berth_api::Rejection;
 use berth_plan::{FoundDevice, Placement, Survey, Usage};
-use berth_protocol::{Counts, LiveSettings, Load, ModelSpec, PinStats};
+use berth_protocol::{LiveSettings, Load, ModelSpec};
 use serde::{Deserialize, Serialize};
 
-/// One caller's business with the core. It gets at most one [`Reply`].
+/// Names one [`CoreRequest`], which gets at most one [`CoreReply`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub u64);
+pub struct CallerId(pub u64);
 
 /// Never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId(pub u64);
 
+/// The model that a survey, a check of its tokenizer or a dry run is for.
+#[derive(Clone, Debug)]
+pub struct NamedSpec {
+    pub name: String,
+    pub spec: ModelSpec,
+}
+
 #[derive(Debug)]
 pub enum Event {
-    Ask(Ticket, Ask),
+    Request(CallerId, CoreRequest),
     /// The caller is done, or has gone.
-    Leave(Ticket),
-    Surveyed {
-        model: String,
-        spec: ModelSpec,
-        finding: Finding,
-    },
-    TokenizerChecked {
-        model: String,
-        stamp: FileStamp,
-        outcome: Result<(), String>,
-    },
-    Probed(Probe),
+    Leave(CallerId),
+    Surveyed(NamedSpec, SurveyOutcome),
+    TokenizerChecked(NamedSpec, FileStamp, Result<(), String>),
+    Probed(ProbeResult),
     /// The dry run has ended, and its process is reaped.
-    Checked(Result<Usage, String>),
-    Worker(WorkerId, Report),
+    DryRunEnded(Result<Usage, String>),
+    Worker(WorkerId, WorkerReport),
     /// The store's models, by name.
     Pulled(BTreeMap<String, PathBuf>),
     /// The models that were loaded when the daemon last ran.
-    Restore(Vec<Remembered>),
+    Restore(Vec<SavedModel>),
     ConfigRejected(String),
     /// Drain and stop. The second time, do not wait for running requests.
     Stop,
@@ -48,33 +47,25 @@ pub enum Event {
 }
 
 #[derive(Debug)]
-pub enum Ask {
-    /// A model to answer a request, held until the ticket leaves.
-    Answer {
-        model: String,
-    },
+pub enum CoreRequest {
+    /// A worker of this model for a task. It stays loaded until the caller leaves.
+    Answer(String),
     /// The same for an operator, who overrides `load = "manual"` and back-off. With a `file`, the
     /// model need not be known yet.
     Load {
         model: String,
         file: Option<PathBuf>,
     },
-    Unload {
-        model: String,
-    },
-    /// A fresh look at the local devices, and at these lent ones.
-    Probe {
-        remotes: Vec<String>,
-    },
+    Unload(String),
+    /// Probes the local devices, and these lent ones.
+    Probe(Vec<String>),
     /// Waits until these models, and every worker's pins, are as the config says.
-    Settle {
-        models: Vec<String>,
-    },
+    AwaitReload(Vec<String>),
 }
 
 /// A model that is loaded again after a restart. Its fields are a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Remembered {
+pub struct SavedModel {
     pub name: String,
     /// Where it was loaded by its path.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,7 +77,7 @@ pub struct Remembered {
 pub struct FileStamp(pub u64);
 
 #[derive(Clone, Debug)]
-pub enum Finding {
+pub enum SurveyOutcome {
     Surveyed(Surveyed),
     /// The files still have the stamp that was given.
     Unchanged,
@@ -114,32 +105,28 @@ pub enum TokenizerCheck {
 }
 
 #[derive(Clone, Debug)]
-pub struct Probe {
+pub struct ProbeResult {
     pub local: Result<Vec<FoundDevice>, String>,
     /// By `host:port`.
     pub remote: Vec<(String, Result<FoundDevice, String>)>,
 }
 
 #[derive(Debug)]
-pub enum Report {
-    Started {
-        pid: u32,
-    },
-    Loading(f32),
-    Ready(Usage),
-    Pins(PinStats),
-    Updated(PinStats),
-    Counts(Counts),
+pub enum WorkerReport {
+    /// With its process id.
+    Started(u32),
+    /// An event about its load, its pins or its counts.
+    Sent(berth_protocol::Event),
     /// It has brought its first request to a good end.
     Answered,
     /// It was killed for this cause, and its process does not end.
     Stuck(String),
     /// Its process is reaped.
-    Ended(Ending),
+    Ended(WorkerExit),
 }
 
 #[derive(Debug)]
-pub struct Ending {
+pub struct WorkerExit {
     pub cause: String,
     /// It was killed or crashed, and did not give up by itself.
     pub was_sudden: bool,
@@ -147,26 +134,12 @@ pub struct Ending {
 
 #[derive(Debug)]
 pub enum Action {
-    Reply(Ticket, Result<Reply, Rejection>),
+    Reply(CallerId, Result<CoreReply, Rejection>),
     /// Read the files' headers and, unless they have this stamp, survey them in a child.
-    Survey {
-        model: String,
-        spec: ModelSpec,
-        unless: Option<FileStamp>,
-    },
-    CheckTokenizer {
-        model: String,
-        spec: ModelSpec,
-        stamp: FileStamp,
-    },
-    Probe {
-        remotes: Vec<String>,
-    },
-    Check {
-        model: String,
-        spec: ModelSpec,
-        placement: Placement,
-    },
+    Survey(NamedSpec, Option<FileStamp>),
+    CheckTokenizer(NamedSpec, FileStamp),
+    Probe(Vec<String>),
+    DryRun(NamedSpec, Placement),
     Spawn {
         worker: WorkerId,
         model: String,
@@ -176,28 +149,31 @@ pub enum Action {
     },
     Update(WorkerId, LiveSettings),
     /// Store this list, in the order of loading.
-    Remember(Vec<Remembered>),
-    /// Requests that still run fail with `cause`.
-    Stop {
-        worker: WorkerId,
-        cause: String,
-        at_once: bool,
-    },
+    Save(Vec<SavedModel>),
+    Stop(WorkerId, WorkerStop),
+}
+
+#[derive(Debug)]
+pub struct WorkerStop {
+    /// Requests that still run fail with it.
+    pub cause: String,
+    /// It is killed, and so does not save its heat.
+    pub at_once: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum CoreReply {
     Granted(WorkerId),
     /// A sentence for each model. An error is a change that did not apply.
-    Settled(Vec<Result<String, String>>),
+    Reloaded(Vec<Result<String, String>>),
     Done,
 }
 
-impl Reply {
-    /// Empty unless it is `Settled`.
+impl CoreReply {
+    /// Empty unless it is `Reloaded`.
     pub fn outcomes(self) -> Vec<Result<String, String>> {
         match self {
-            Self::Settled(outcomes) => outcomes,
+            Self::Reloaded(outcomes) => outcomes,
             Self::Granted(_) | Self::Done => Vec::new(),
         }
     }

@@ -1,13 +1,13 @@
-//! Looks for a newcomer's room among the running workers, and clears it.
+//! Finds room for a model beside the running workers, and evicts those that are in its way.
 
+use berth_config::LoadTrigger;
 use berth_plan::{Margins, Planned};
 
-use super::admission::Standing;
-use super::model::{Model, Want, Worker};
-use super::room::{Applicant, Obstacle, choose_victims};
-use super::workers::REPLACED;
-use super::{Core, WorkerId};
-use berth_config::LoadMode;
+use crate::admission::EvictionRank;
+use crate::candidate::{LoadCandidate, PlacementError, choose_victims};
+use crate::model::{LoadReason, Model, Worker};
+use crate::workers::REPLACED;
+use crate::{Core, WorkerId};
 
 pub enum Room {
     Found(Box<Planned>),
@@ -15,56 +15,57 @@ pub enum Room {
 }
 
 impl Core {
-    /// Every worker that can end, the first to be given up first: by standing, then least recently
-    /// used.
-    pub(super) fn standings(&self, newcomer: &str) -> Vec<(Standing, WorkerId)> {
-        let standing = |model: &Model, worker: &Worker| match worker {
-            _ if worker.is_leaving() => Standing::Leaving,
-            _ if model.name == newcomer => Standing::Predecessor,
-            _ if worker.is_idle() => Standing::Idle,
-            _ => Standing::Busy,
+    /// Every worker that can end, in the order of eviction: by rank, then least recently used.
+    pub(crate) fn eviction_order(&self, newcomer: &str) -> Vec<(EvictionRank, WorkerId)> {
+        let rank = |model: &Model, worker: &Worker| match worker {
+            _ if worker.is_leaving() => EvictionRank::Leaving,
+            _ if model.name == newcomer => EvictionRank::Predecessor,
+            _ if worker.is_idle() => EvictionRank::Idle,
+            _ => EvictionRank::Busy,
         };
         let ranked = self.models.values().flat_map(|model| {
             let workers = model.living();
-            workers.map(move |worker| (standing(model, worker), worker.last_used, worker.id))
+            workers.map(move |worker| (rank(model, worker), worker.last_used, worker.id))
         });
         let mut ranked: Vec<_> = ranked.collect();
         ranked.sort();
         let ranked = ranked.into_iter();
-        ranked.map(|(standing, _, id)| (standing, id)).collect()
+        ranked.map(|(rank, _, id)| (rank, id)).collect()
     }
 
-    pub(super) fn find_room(
+    pub(crate) fn find_room(
         &self,
         name: &str,
         margins: &Margins,
         candidates: &[WorkerId],
-    ) -> Result<Room, Obstacle> {
+    ) -> Result<Room, PlacementError> {
         let model = &self.models[name];
         let surveyed = model.surveyed.as_ref();
-        let applicant = Applicant {
+        let candidate = LoadCandidate {
             name,
             config: &model.config,
-            survey: &surveyed.expect("a model in line is surveyed").survey,
+            survey: &surveyed.expect("a queued model is surveyed").survey,
             pin_cap: self.leases.cap(),
             margins,
         };
-        let (alone, everyone) = (applicant.alone(&self.ledger)?, self.ledger.workers());
-        self.check_floor(name, alone.placement.pin.min, &everyone)
-            .map_err(Obstacle::Refused)?;
+        let (alone, everyone) = (candidate.alone(&self.ledger)?, self.ledger.workers());
+        self.check_minimum(name, alone.placement.pin.min, &everyone)
+            .map_err(PlacementError::Refused)?;
         if everyone.is_empty() {
             return Ok(Room::Found(Box::new(alone)));
         }
         let beside = |gone: &[WorkerId]| {
-            let planned = applicant.beside(&self.ledger, gone, &alone)?;
-            let floor = planned.placement.pin.min;
-            self.check_floor(name, floor, gone).ok().map(|()| planned)
+            let planned = candidate.beside(&self.ledger, gone, &alone)?;
+            let minimum = planned.placement.pin.min;
+            self.check_minimum(name, minimum, gone)
+                .ok()
+                .map(|()| planned)
         };
         if let Some(planned) = beside(&[]) {
             return Ok(Room::Found(Box::new(planned)));
         }
         match self.workers().find(|worker| worker.is_stuck()) {
-            Some(stuck) if beside(candidates).is_none() => Err(Obstacle::Missing(format!(
+            Some(stuck) if beside(candidates).is_none() => Err(PlacementError::Missing(format!(
                 "{name} is waiting for room: {}",
                 stuck.stuck_text()
             ))),
@@ -74,8 +75,8 @@ impl Core {
         }
     }
 
-    /// Says what the newcomer waits for.
-    pub(super) fn make_room(
+    /// Retires the victims if `evict` is set, and says what the newcomer waits for.
+    pub(crate) fn make_room(
         &mut self,
         newcomer: &str,
         victims: &[WorkerId],
@@ -102,11 +103,11 @@ impl Core {
 }
 
 impl Model {
-    /// One that comes back unasked takes no room from others, or each of its deaths would cost
-    /// them their place. The config's word counts as asking once.
-    pub(super) fn may_evict(&self) -> bool {
-        !matches!(self.wanted, Some(Want::Return { .. }))
+    /// A model that is restored with no caller waiting evicts nobody, or each of its crashes would
+    /// unload others. `load = "at-start"` may evict, until its first failure.
+    pub(crate) fn may_evict(&self) -> bool {
+        !matches!(self.load_reason, Some(LoadReason::Restore { .. }))
             || !self.waiters.is_empty()
-            || (self.config.load == LoadMode::AtStart && self.failure.is_none())
+            || (self.config.load == LoadTrigger::AtStart && self.failure.is_none())
     }
 }

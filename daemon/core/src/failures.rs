@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use berth_api::Origin;
+use berth_api::{Origin, Rejection};
 
-use super::model::{Failure, Model, Phase, Setback, Want, Worker};
-use super::{Action, Ending, FileStamp};
-use berth_api::Rejection;
+use crate::model::{Failure, FailureKind, LoadReason, Model, Worker, WorkerState};
+use crate::{Action, FileStamp, WorkerExit};
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(2);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(120);
@@ -15,7 +14,7 @@ const STEADY: Duration = Duration::from_secs(60);
 
 impl Model {
     /// The failure that keeps it from being tried now. An operator's load is always tried.
-    pub(super) fn backing_off(&self, now: Instant) -> Option<&Failure> {
+    pub(crate) fn backing_off(&self, now: Instant) -> Option<&Failure> {
         let insists = self.waiters.iter().any(|waiter| waiter.is_operator);
         self.failure
             .as_ref()
@@ -24,18 +23,20 @@ impl Model {
 
     /// Whether it has lost or given up its worker, and nothing speaks against the next one. To a
     /// reload, such a model is as good as loaded.
-    pub(super) fn is_between_workers(&self) -> bool {
+    pub(crate) fn is_between_workers(&self) -> bool {
         let failure = self.failure.as_ref();
-        let is_expected = match self.wanted {
-            Some(Want::Replacement) => true,
-            Some(Want::Return { .. }) => failure.is_none_or(|it| it.kind != Setback::CannotLoad),
-            Some(Want::Load) | None => false,
+        let is_expected = match self.load_reason {
+            Some(LoadReason::Replacement) => true,
+            Some(LoadReason::Restore { .. }) => {
+                failure.is_none_or(|it| it.kind != FailureKind::CannotLoad)
+            }
+            Some(LoadReason::FirstLoad) | None => false,
         };
         is_expected && self.missing.is_none()
     }
 
     /// Its load has failed.
-    pub(super) fn fail(
+    pub(crate) fn fail(
         &mut self,
         cause: String,
         stamp: Option<FileStamp>,
@@ -44,53 +45,55 @@ impl Model {
     ) {
         tracing::warn!(model = self.name, "{cause}");
         // A model that an operator had loaded, and has now lost, keeps trying.
-        let wanted = match self.wanted {
-            Some(Want::Return { .. }) => self.wanted,
-            Some(Want::Replacement) if !self.is_loaded() => Some(Want::Return { turn: 0 }),
+        let load_reason = match self.load_reason {
+            Some(LoadReason::Restore { .. }) => self.load_reason,
+            Some(LoadReason::Replacement) if !self.is_loaded() => {
+                Some(LoadReason::Restore { turn: 0 })
+            }
             _ => None,
         };
-        self.dismiss(&Rejection::Failed(cause.clone()), actions);
-        self.wanted = wanted;
-        self.record_failure(cause, Setback::CannotLoad, stamp, now);
+        self.abandon_load(&Rejection::Failed(cause.clone()), actions);
+        self.load_reason = load_reason;
+        self.record_failure(cause, FailureKind::CannotLoad, stamp, now);
         // A mistyped path should not stay in the list.
-        self.removed |= self.origin == Origin::File && wanted.is_none() && !self.is_loaded();
+        self.removed |= self.origin == Origin::File && load_reason.is_none() && !self.is_loaded();
     }
 
-    /// Takes the end of a worker, which is no longer among its own.
-    pub(super) fn lose(
+    /// Records the exit of a worker, which has been taken out of `workers`.
+    pub(crate) fn worker_exited(
         &mut self,
         worker: &Worker,
-        Ending { cause, was_sudden }: Ending,
+        WorkerExit { cause, was_sudden }: WorkerExit,
         now: Instant,
         actions: &mut Vec<Action>,
     ) {
         let name = self.name.clone();
-        match &worker.phase {
-            Phase::Stuck => tracing::info!(model = name, "{name}'s stuck worker has ended"),
-            Phase::Stopping(why) => {
+        match &worker.state {
+            WorkerState::Stuck => tracing::info!(model = name, "{name}'s stuck worker has ended"),
+            WorkerState::Stopping(why) => {
                 tracing::info!(model = name, "a worker of {name} has ended: {why}");
                 if !self.is_outdated(worker) {
                     self.failure = None;
                 }
             }
-            Phase::Loading(_) => {
+            WorkerState::Loading(_) => {
                 let cause = format!("{name} cannot load: {cause}");
                 let before = self.failure.as_ref().map(|failure| failure.kind);
-                if was_sudden && before.is_none_or(|kind| kind == Setback::DiedServing) {
+                if was_sudden && before.is_none_or(|kind| kind == FailureKind::DiedServing) {
                     tracing::warn!(model = name, "{cause}");
-                    self.record_failure(cause, Setback::DiedLoading, self.stamp(), now);
+                    self.record_failure(cause, FailureKind::DiedLoading, self.stamp(), now);
                 } else {
                     self.fail(cause, self.stamp(), now, actions);
                 }
             }
-            Phase::Draining(_) => tracing::error!(model = name, "{name} stopped: {cause}"),
-            Phase::Ready => {
+            WorkerState::Draining(_) => tracing::error!(model = name, "{name} stopped: {cause}"),
+            WorkerState::Ready => {
                 let cause = format!("{name} stopped: {cause}");
                 tracing::error!(model = name, "{cause}");
-                if self.wanted != Some(Want::Replacement) {
+                if self.load_reason != Some(LoadReason::Replacement) {
                     self.failure.take_if(|_| now - worker.started >= STEADY);
-                    self.record_failure(cause, Setback::DiedServing, self.stamp(), now);
-                    self.wanted = Some(Want::Return { turn: 0 });
+                    self.record_failure(cause, FailureKind::DiedServing, self.stamp(), now);
+                    self.load_reason = Some(LoadReason::Restore { turn: 0 });
                 }
             }
         }
@@ -100,14 +103,14 @@ impl Model {
     fn record_failure(
         &mut self,
         cause: String,
-        kind: Setback,
+        kind: FailureKind,
         stamp: Option<FileStamp>,
         now: Instant,
     ) {
         let before = self.failure.take().filter(|failure| failure.stamp == stamp);
         let count = before.map_or(0, |failure| failure.count) + 1;
         // One death may be bad luck.
-        let delay = if count == 1 && kind != Setback::CannotLoad {
+        let delay = if count == 1 && kind != FailureKind::CannotLoad {
             Duration::ZERO
         } else {
             FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(count - 1))

@@ -7,34 +7,26 @@ use std::collections::{BTreeMap, VecDeque};
 
 use berth_plan::PinDemand;
 
-use super::WorkerId;
-
-/// What a worker asks for.
-#[derive(Clone, Copy, Debug)]
-pub struct Claim {
-    pub demand: PinDemand,
-    /// Its policy's `pin`.
-    pub limit: Option<u64>,
-}
+use crate::WorkerId;
 
 /// All sizes inside are in pages.
 #[derive(Debug)]
 pub struct Leases {
     page: u64,
     cap: u64,
-    holders: BTreeMap<WorkerId, Holder>,
+    accounts: BTreeMap<WorkerId, Account>,
 }
 
 #[derive(Debug, Default)]
-struct Holder {
-    floor: u64,
-    want: u64,
+struct Account {
+    minimum: u64,
+    maximum: u64,
     /// The lease that the worker is known to keep within, then those it has yet to acknowledge.
     /// Empty until the worker starts.
     leases: VecDeque<u64>,
 }
 
-impl Holder {
+impl Account {
     fn may_lock(&self) -> u64 {
         self.leases.iter().copied().max().unwrap_or(0)
     }
@@ -45,7 +37,7 @@ impl Leases {
         Self {
             page,
             cap: cap / page,
-            holders: BTreeMap::new(),
+            accounts: BTreeMap::new(),
         }
     }
 
@@ -57,36 +49,36 @@ impl Leases {
         self.cap = cap / self.page;
     }
 
-    /// What a floor takes of the cap.
+    /// What a minimum lease takes of the cap.
     pub fn whole_pages(&self, bytes: u64) -> u64 {
         bytes.next_multiple_of(self.page)
     }
 
-    /// Enters a worker, or changes what it asks for.
-    pub fn claim(&mut self, worker: WorkerId, Claim { demand, limit }: Claim) {
-        let holder = self.holders.entry(worker).or_default();
+    /// Enters a worker, or changes what it asks for. `limit` is its policy's `pin`.
+    pub fn claim(&mut self, worker: WorkerId, demand: PinDemand, limit: Option<u64>) {
+        let account = self.accounts.entry(worker).or_default();
         let limit = limit.map_or(u64::MAX, |limit| limit / self.page);
-        holder.floor = demand.min.div_ceil(self.page).min(limit);
-        holder.want = demand.max.div_ceil(self.page).clamp(holder.floor, limit);
+        account.minimum = demand.min.div_ceil(self.page).min(limit);
+        account.maximum = demand.max.div_ceil(self.page).clamp(account.minimum, limit);
     }
 
     /// Call it once the worker is reaped, or will never start.
     pub fn release(&mut self, worker: WorkerId) {
-        self.holders.remove(&worker);
+        self.accounts.remove(&worker);
     }
 
-    pub fn floor(&self, worker: WorkerId) -> u64 {
-        self.holders
+    pub fn minimum(&self, worker: WorkerId) -> u64 {
+        self.accounts
             .get(&worker)
-            .map_or(0, |holder| holder.floor * self.page)
+            .map_or(0, |account| account.minimum * self.page)
     }
 
     /// The lease that the worker was told last.
     pub fn lease(&self, worker: WorkerId) -> u64 {
         let last = self
-            .holders
+            .accounts
             .get(&worker)
-            .and_then(|holder| holder.leases.back());
+            .and_then(|account| account.leases.back());
         last.map_or(0, |pages| pages * self.page)
     }
 
@@ -101,7 +93,7 @@ impl Leases {
     pub fn rebalance(&mut self) -> Vec<(WorkerId, u64)> {
         let mut changes = Vec::new();
         for (worker, share) in self.shares() {
-            let leases = &self.holders[&worker].leases;
+            let leases = &self.accounts[&worker].leases;
             if leases.len() == 1 {
                 let next = share.min(leases[0] + self.unleased());
                 if next != leases[0] {
@@ -119,18 +111,18 @@ impl Leases {
 
     /// The worker now keeps within the oldest lease that it had not acknowledged.
     pub fn acknowledge(&mut self, worker: WorkerId) {
-        if let Some(holder) = self
-            .holders
+        if let Some(account) = self
+            .accounts
             .get_mut(&worker)
-            .filter(|holder| holder.leases.len() > 1)
+            .filter(|account| account.leases.len() > 1)
         {
-            holder.leases.pop_front();
+            account.leases.pop_front();
         }
     }
 
     /// The largest lease that the worker has not given up.
     pub fn may_lock(&self, worker: WorkerId) -> u64 {
-        self.holders.get(&worker).map_or(0, Holder::may_lock) * self.page
+        self.accounts.get(&worker).map_or(0, Account::may_lock) * self.page
     }
 
     /// Whether the worker may still lock more than it was told last.
@@ -139,13 +131,13 @@ impl Leases {
     }
 
     /// Whether the worker has acknowledged everything that it was told.
-    pub fn is_settled(&self, worker: WorkerId) -> bool {
-        let holder = self.holders.get(&worker);
-        holder.is_none_or(|holder| holder.leases.len() <= 1)
+    pub fn has_acknowledged_all(&self, worker: WorkerId) -> bool {
+        let account = self.accounts.get(&worker);
+        account.is_none_or(|account| account.leases.len() <= 1)
     }
 
     fn offer(&mut self, worker: WorkerId, pages: u64) -> u64 {
-        self.holders
+        self.accounts
             .entry(worker)
             .or_default()
             .leases
@@ -155,16 +147,16 @@ impl Leases {
 
     fn unleased(&self) -> u64 {
         self.cap
-            .saturating_sub(self.holders.values().map(Holder::may_lock).sum())
+            .saturating_sub(self.accounts.values().map(Account::may_lock).sum())
     }
 
-    /// Floors first. Then all rise to one level, each stopping at what it wants.
+    /// Each gets its minimum. Then all rise to one level, each stopping at its maximum.
     fn shares(&self) -> BTreeMap<WorkerId, u64> {
-        let at = |level: u64, holder: &Holder| level.clamp(holder.floor, holder.want);
+        let at = |level: u64, account: &Account| level.clamp(account.minimum, account.maximum);
         let fits = |level| {
-            self.holders
+            self.accounts
                 .values()
-                .map(|holder| at(level, holder))
+                .map(|account| at(level, account))
                 .sum::<u64>()
                 <= self.cap
         };
@@ -177,10 +169,10 @@ impl Leases {
                 too_high = middle;
             }
         }
-        // Floors as measured can outgrow the cap. The newest worker then goes short.
+        // Minimums as measured can outgrow the cap. The newest worker then goes short.
         let mut left = self.cap;
-        let shares = self.holders.iter().map(|(&worker, holder)| {
-            let share = at(level, holder).min(left);
+        let shares = self.accounts.iter().map(|(&worker, account)| {
+            let share = at(level, account).min(left);
             left -= share;
             (worker, share)
         });
@@ -197,14 +189,8 @@ mod tests {
 
     const PAGE: u64 = 4096;
 
-    fn claim(floor: u64, want: u64, limit: Option<u64>) -> Claim {
-        Claim {
-            demand: PinDemand {
-                min: floor,
-                max: want,
-            },
-            limit,
-        }
+    fn demand(min: u64, max: u64) -> PinDemand {
+        PinDemand { min, max }
     }
 
     fn settle(leases: &mut Leases) {
@@ -219,9 +205,9 @@ mod tests {
     fn a_newcomer_starts_only_after_the_shrink_is_acknowledged() {
         let (old, new) = (WorkerId(1), WorkerId(2));
         let mut leases = Leases::new(100 * PAGE, PAGE);
-        leases.claim(old, claim(0, 500 * PAGE, None));
+        leases.claim(old, demand(0, 500 * PAGE), None);
         assert_eq!(leases.start(old), Some(100 * PAGE));
-        leases.claim(new, claim(PAGE, 500 * PAGE, None));
+        leases.claim(new, demand(PAGE, 500 * PAGE), None);
         assert_eq!(leases.rebalance(), [(old, 50 * PAGE)]);
         assert!(leases.is_shrinking(old));
         assert_eq!(leases.start(new), None);
@@ -239,10 +225,10 @@ mod tests {
             spare in 0..400 * PAGE,
             asked in prop::collection::vec((0..20 * PAGE, 0..200 * PAGE, prop::option::of(20 * PAGE..200 * PAGE)), 1..6),
         ) {
-            let cap = spare + asked.iter().map(|(floor, ..)| floor.next_multiple_of(PAGE)).sum::<u64>();
+            let cap = spare + asked.iter().map(|(minimum, ..)| minimum.next_multiple_of(PAGE)).sum::<u64>();
             let mut leases = Leases::new(cap, PAGE);
-            for (id, &(floor, extra, limit)) in (0..).zip(&asked) {
-                leases.claim(WorkerId(id), claim(floor, floor + extra, limit));
+            for (id, &(minimum, extra, limit)) in (0..).zip(&asked) {
+                leases.claim(WorkerId(id), demand(minimum, minimum + extra), limit);
                 settle(&mut leases);
                 prop_assert!(leases.start(WorkerId(id)).is_some());
             }
@@ -251,15 +237,15 @@ mod tests {
             let given: Vec<_> = (0..).zip(&asked).map(|(id, _)| leases.lease(WorkerId(id))).collect();
             let total: u64 = given.iter().sum();
             prop_assert!(total <= cap);
-            for (&lease, &(floor, extra, limit)) in given.iter().zip(&asked) {
-                let most = (floor + extra).next_multiple_of(PAGE).min(limit.unwrap_or(u64::MAX) / PAGE * PAGE);
-                prop_assert!(lease % PAGE == 0 && (floor..=most).contains(&lease));
+            for (&lease, &(minimum, extra, limit)) in given.iter().zip(&asked) {
+                let most = (minimum + extra).next_multiple_of(PAGE).min(limit.unwrap_or(u64::MAX) / PAGE * PAGE);
+                prop_assert!(lease % PAGE == 0 && (minimum..=most).contains(&lease));
                 if lease < most {
                     // Whoever is short leaves under a page each unused, and nobody above their
-                    // floor has more.
+                    // minimum has more.
                     prop_assert!(cap - total < PAGE * asked.len() as u64);
-                    for (&other, (floor, ..)) in given.iter().zip(&asked) {
-                        prop_assert!(other <= lease.max(floor.next_multiple_of(PAGE)));
+                    for (&other, (minimum, ..)) in given.iter().zip(&asked) {
+                        prop_assert!(other <= lease.max(minimum.next_multiple_of(PAGE)));
                     }
                 }
             }

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use berth_api::{DeviceStatus, HostStatus};
+use berth_config::{Hardware, HostLimits, Setup};
 use berth_plan::{
     DRIVER_RESERVE, Device, DeviceAddress, DeviceId, DeviceKind, FoundDevice, Host, Machine,
     Planned, Policy, device_budget,
 };
 
-use super::{Probe, WorkerId};
-use berth_config::HostLimits;
-use berth_config::{Hardware, Setup};
+use crate::{ProbeResult, WorkerId};
 
 #[derive(Clone, Debug)]
 pub struct Ledger {
@@ -20,7 +19,7 @@ pub struct Ledger {
     local: Option<Result<(), String>>,
     /// Why a lent device is not among the cards, by its `host:port`.
     unreachable: BTreeMap<String, String>,
-    bookings: BTreeMap<WorkerId, Entry>,
+    bookings: BTreeMap<WorkerId, WorkerBooking>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +34,7 @@ struct Card {
 }
 
 #[derive(Clone, Debug)]
-struct Entry {
+struct WorkerBooking {
     host: u64,
     /// By the card's stable id, in the order of the plan's devices.
     cards: Vec<(String, u64)>,
@@ -52,7 +51,7 @@ impl Ledger {
         }
     }
 
-    pub fn record(&mut self, probe: Probe) {
+    pub fn record(&mut self, probe: ProbeResult) {
         for card in self.cards.iter_mut().filter(|card| !card.is_remote()) {
             card.lost = true;
         }
@@ -116,17 +115,18 @@ impl Ledger {
             .iter()
             .map(|device| (id(&device.address), 0))
             .collect();
-        self.bookings.insert(worker, Entry { host: 0, cards });
+        self.bookings
+            .insert(worker, WorkerBooking { host: 0, cards });
         self.correct(worker, planned);
     }
 
     /// Replaces a booking's bytes with those of the same plan, as measured.
     pub fn correct(&mut self, worker: WorkerId, measured: &Planned) {
-        let Some(entry) = self.bookings.get_mut(&worker) else {
+        let Some(booking) = self.bookings.get_mut(&worker) else {
             return;
         };
-        entry.host = measured.booking().host;
-        for ((_, bytes), place) in entry.cards.iter_mut().zip(&measured.plan.devices) {
+        booking.host = measured.booking().host;
+        for ((_, bytes), place) in booking.cards.iter_mut().zip(&measured.plan.devices) {
             *bytes = place.total;
         }
     }
@@ -143,12 +143,12 @@ impl Ledger {
     pub fn is_held(&self, endpoint: &str, gone: &[WorkerId]) -> bool {
         let id = DeviceId::Remote(endpoint.to_owned()).to_string();
         self.staying(gone)
-            .any(|entry| entry.cards.iter().any(|(card, _)| *card == id))
+            .any(|booking| booking.cards.iter().any(|(card, _)| *card == id))
     }
 
     /// What a model may take once the workers in `gone` have ended.
     pub fn machine(&self, setup: &Setup, pin_cap: u64, gone: &[WorkerId]) -> Machine {
-        let booked: u64 = self.staying(gone).map(|entry| entry.host).sum();
+        let booked: u64 = self.staying(gone).map(|booking| booking.host).sum();
         let budget = self
             .host
             .budget(setup.hardware.host_budget)
@@ -206,14 +206,14 @@ impl Ledger {
 
     /// Whether the worker lies on a place that holds more than `hardware` allows.
     pub fn is_overbooked(&self, worker: WorkerId, hardware: &Hardware) -> bool {
-        let Some(entry) = self.bookings.get(&worker) else {
+        let Some(booking) = self.bookings.get(&worker) else {
             return false;
         };
         let host = self.host_status(hardware);
         let mut used = self
             .cards
             .iter()
-            .filter(|card| entry.on(&card.found).is_some());
+            .filter(|card| booking.on(&card.found).is_some());
         host.booked > host.budget
             || used.any(|card| {
                 card.configured_budget(hardware)
@@ -225,7 +225,7 @@ impl Ledger {
         HostStatus {
             memory: self.host.usable(),
             budget: self.host.budget(hardware.host_budget),
-            booked: self.bookings.values().map(|entry| entry.host).sum(),
+            booked: self.bookings.values().map(|booking| booking.host).sum(),
         }
     }
 
@@ -278,19 +278,19 @@ impl Ledger {
 
     /// How many workers lie on a device, and with how many bytes.
     fn booked_on(&self, device: &FoundDevice, gone: &[WorkerId]) -> (u64, u64) {
-        let booked = self.staying(gone).filter_map(|entry| entry.on(device));
+        let booked = self.staying(gone).filter_map(|booking| booking.on(device));
         booked.fold((0, 0), |(workers, sum), bytes| (workers + 1, sum + bytes))
     }
 
-    fn staying(&self, gone: &[WorkerId]) -> impl Iterator<Item = &Entry> {
+    fn staying(&self, gone: &[WorkerId]) -> impl Iterator<Item = &WorkerBooking> {
         self.bookings
             .iter()
             .filter(|(worker, _)| !gone.contains(worker))
-            .map(|(_, entry)| entry)
+            .map(|(_, booking)| booking)
     }
 }
 
-impl Entry {
+impl WorkerBooking {
     fn on(&self, device: &FoundDevice) -> Option<u64> {
         let id = device.id();
         self.cards

@@ -1,26 +1,29 @@
-//! The one owner of the ledger and of the models' states.
+//! The supervisor's decisions: which model gets a worker, where it goes, and what it may pin.
 //!
-//! It takes events and returns actions. It does no I/O and reads no clock, so it is tested without
-//! processes. An event only records what has happened; what follows from it is then worked out
-//! from the state alone, so the order in which things happen makes no special cases.
+//! [`Core`] takes events and returns actions. It does no I/O and reads no clock, so it is tested
+//! without processes. An event only records what has happened. What follows from it is then worked
+//! out from the state alone, so the order in which things happen makes no special cases.
+//!
+//! A load goes through the modules in this order: `callers` queues a request, `surveys` reads the
+//! model's files, `loading` probes the devices, has `eviction` find room, books it in the `ledger`,
+//! makes a dry run and takes a lease from `leases`, and `workers` follows the process to its end.
 
 mod admission;
-mod aliases;
 mod callers;
+mod candidate;
 mod catalogue;
 mod events;
 mod eviction;
 mod failures;
-mod floors;
 mod leases;
 mod ledger;
 mod loading;
 mod model;
+mod pending_reloads;
+mod pin_minimum;
 mod probes;
 mod probing;
-mod restart;
-mod room;
-mod settling;
+mod saved_models;
 mod state;
 mod status;
 mod surveys;
@@ -28,9 +31,10 @@ mod surveys;
 mod tests;
 mod workers;
 
-pub use catalogue::{Loaded, Reconfigured, Running};
+pub use candidate::LoadCandidate;
+pub use catalogue::{AffectedModel, Reconfigured};
 pub use events::*;
-pub use floors::floor_fits;
 pub use ledger::Ledger;
-pub use room::Applicant;
+pub use model::Worker;
+pub use pin_minimum::minimum_fits;
 pub use state::Core;

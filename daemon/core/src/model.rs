@@ -1,15 +1,15 @@
-//! What the core knows about one model.
+//! The state of one model and of its workers.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use berth_api::Origin;
+use berth_config::{LoadTrigger, ModelConfig, RequestDefaults, Setup};
 use berth_plan::{Planned, Survey};
-use berth_protocol::{Counts, LiveSettings, ModelSpec, PinStats};
+use berth_protocol::{Counts, LiveSettings, PinStats};
 
-use super::{FileStamp, Surveyed, Ticket, WorkerId};
-use berth_config::{LoadMode, ModelConfig, RequestDefaults, Setup};
+use crate::{CallerId, FileStamp, NamedSpec, Surveyed, WorkerId};
 
 pub struct Model {
     pub name: String,
@@ -18,46 +18,46 @@ pub struct Model {
     /// No longer in the config or the store. It is forgotten once its workers have ended.
     pub removed: bool,
     /// Why it is to get a worker even if no caller waits for one.
-    pub wanted: Option<Want>,
+    pub load_reason: Option<LoadReason>,
     pub waiters: Vec<Waiter>,
     /// Callers who wait for its workers to end.
-    pub unloaders: Vec<Ticket>,
-    pub step: Step,
+    pub unloaders: Vec<CallerId>,
+    pub load_state: LoadState,
     /// Good for as long as the files keep their stamp.
     pub surveyed: Option<Surveyed>,
-    pub missing: Option<Missing>,
+    pub missing: Option<MissingDevice>,
     pub failure: Option<Failure>,
     /// Oldest first. At most one is ready and one is loading; the others are on their way out.
     pub workers: Vec<Worker>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Want {
+pub enum LoadReason {
     /// The config says `at-start`, or a load waits for a device.
-    Load,
+    FirstLoad,
     /// Its worker was started under settings that no longer hold.
     Replacement,
     /// It was loaded until its worker died or the daemon stopped. Lower turns come back first.
-    Return { turn: usize },
+    Restore { turn: usize },
 }
 
 pub struct Waiter {
-    pub ticket: Ticket,
+    pub caller: CallerId,
     pub since: Instant,
     pub is_operator: bool,
 }
 
 /// How far a model has come towards its next worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum LoadState {
     Idle,
     Surveying,
-    /// Its place in the line is the id that its worker will have.
-    InLine(WorkerId),
+    /// Surveyed, and waiting to load. The id that its worker will have is its place in the queue.
+    Queued(WorkerId),
 }
 
-/// It waits for a device.
-pub struct Missing {
+/// Why a load waits for a device, and when to probe again.
+pub struct MissingDevice {
     pub reason: String,
     pub since: Instant,
     pub retry_at: Instant,
@@ -65,7 +65,7 @@ pub struct Missing {
 
 pub struct Failure {
     pub cause: String,
-    pub kind: Setback,
+    pub kind: FailureKind,
     /// Failures in a row.
     pub count: u32,
     pub retry_at: Instant,
@@ -74,16 +74,17 @@ pub struct Failure {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Setback {
+pub enum FailureKind {
     DiedServing,
     DiedLoading,
     /// Another try is likely to end the same way, so nobody waits for it.
     CannotLoad,
 }
 
+#[derive(Clone)]
 pub struct Worker {
     pub id: WorkerId,
-    pub phase: Phase,
+    pub state: WorkerState,
     pub pid: Option<u32>,
     /// What it was started under, or later settings that would start it just the same.
     pub setup: Setup,
@@ -93,10 +94,11 @@ pub struct Worker {
     pub planned: Planned,
     pub pins: PinStats,
     pub counts: Counts,
-    pub holders: BTreeSet<Ticket>,
+    /// Those whose requests it has.
+    pub callers: BTreeSet<CallerId>,
     pub started: Instant,
     pub last_used: Instant,
-    /// What it was told last.
+    /// The live settings that it was sent last.
     pub live: LiveSettings,
     /// When it has to have given back the part of its lease that it was asked for.
     pub shrink_by: Option<Instant>,
@@ -104,7 +106,7 @@ pub struct Worker {
 
 /// The texts say why the worker goes.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Phase {
+pub enum WorkerState {
     Loading(f32),
     Ready,
     Draining(String),
@@ -118,13 +120,13 @@ impl Model {
     pub fn new(name: &str, config: ModelConfig, origin: Origin) -> Self {
         Self {
             name: name.into(),
-            wanted: (config.load == LoadMode::AtStart).then_some(Want::Load),
+            load_reason: (config.load == LoadTrigger::AtStart).then_some(LoadReason::FirstLoad),
             config,
             origin,
             removed: false,
             waiters: Vec::new(),
             unloaders: Vec::new(),
-            step: Step::Idle,
+            load_state: LoadState::Idle,
             surveyed: None,
             missing: None,
             failure: None,
@@ -132,12 +134,13 @@ impl Model {
         }
     }
 
-    pub fn spec(&self) -> &ModelSpec {
-        &self.config.setup.spec
+    pub fn named_spec(&self) -> NamedSpec {
+        let (name, spec) = (self.name.clone(), self.config.setup.spec.clone());
+        NamedSpec { name, spec }
     }
 
     pub fn is_needed(&self) -> bool {
-        self.wanted.is_some() || !self.waiters.is_empty()
+        self.load_reason.is_some() || !self.waiters.is_empty()
     }
 
     /// Its workers that are not on their way out.
@@ -164,7 +167,7 @@ impl Model {
     }
 
     /// Whether it still answers with settings that no longer hold.
-    pub fn lags(&self) -> bool {
+    pub fn serves_old_settings(&self) -> bool {
         self.serving()
             .is_some_and(|worker| self.is_outdated(worker))
     }
@@ -176,7 +179,7 @@ impl Model {
 
     /// Requests that its workers have.
     pub fn active(&self) -> usize {
-        self.workers.iter().map(|worker| worker.holders.len()).sum()
+        self.workers.iter().map(|worker| worker.callers.len()).sum()
     }
 
     pub fn stamp(&self) -> Option<FileStamp> {
@@ -192,27 +195,27 @@ impl Model {
 
 impl Worker {
     pub fn is_loading(&self) -> bool {
-        matches!(self.phase, Phase::Loading(_))
+        matches!(self.state, WorkerState::Loading(_))
     }
 
     pub fn is_ready(&self) -> bool {
-        self.phase == Phase::Ready
+        self.state == WorkerState::Ready
     }
 
     pub fn is_leaving(&self) -> bool {
         !self.is_loading() && !self.is_ready()
     }
 
-    /// Whether it takes new leases now.
-    pub fn listens(&self) -> bool {
-        matches!(self.phase, Phase::Ready | Phase::Draining(_))
+    /// Whether it takes new leases and live settings now.
+    pub fn takes_updates(&self) -> bool {
+        matches!(self.state, WorkerState::Ready | WorkerState::Draining(_))
     }
 
     pub fn is_stuck(&self) -> bool {
-        self.phase == Phase::Stuck
+        self.state == WorkerState::Stuck
     }
 
     pub fn is_idle(&self) -> bool {
-        self.is_ready() && self.holders.is_empty()
+        self.is_ready() && self.callers.is_empty()
     }
 }

@@ -1,35 +1,35 @@
-//! Who waits for a look at the devices. One probe runs at a time, for all of them.
+//! The queue of device probes. One runs at a time, for all who wait.
 
 use std::collections::BTreeSet;
 
-use crate::Ticket;
+use crate::CallerId;
 
 #[derive(Default)]
 pub struct Probes {
-    next: Option<Round>,
+    next: Option<ProbeRequest>,
     /// The callers of the probe that runs.
-    running: Option<Vec<Ticket>>,
+    running: Option<Vec<CallerId>>,
     /// The model for which a probe was asked beside its survey, until that probe is out of date.
     ahead_of: Option<String>,
 }
 
 #[derive(Default)]
-struct Round {
-    callers: Vec<Ticket>,
+struct ProbeRequest {
+    callers: Vec<CallerId>,
     remotes: BTreeSet<String>,
 }
 
 impl Probes {
-    /// Asks for a look at the local devices and at these lent ones.
-    pub fn want(&mut self, remotes: Vec<String>, caller: Option<Ticket>) {
-        let round = self.next.get_or_insert_default();
-        round.remotes.extend(remotes);
-        round.callers.extend(caller);
+    /// Queues a probe of the local devices and of these lent ones.
+    pub fn request(&mut self, remotes: Vec<String>, caller: Option<CallerId>) {
+        let request = self.next.get_or_insert_default();
+        request.remotes.extend(remotes);
+        request.callers.extend(caller);
     }
 
     /// Asks for the probe that `model` is going to need, so that it runs beside its survey.
-    pub fn want_ahead(&mut self, model: &str, remotes: Vec<String>) {
-        self.want(remotes, None);
+    pub fn request_ahead(&mut self, model: &str, remotes: Vec<String>) {
+        self.request(remotes, None);
         self.ahead_of = Some(model.to_owned());
     }
 
@@ -43,15 +43,15 @@ impl Probes {
         self.ahead_of.take().is_some_and(|name| name == model) && self.next.is_none()
     }
 
-    /// Begins the probe that is wanted, if any, and gives its lent devices.
+    /// Begins the probe that is queued, if any, and gives its lent devices.
     pub fn start(&mut self) -> Option<BTreeSet<String>> {
-        let Round { callers, remotes } = self.next.take()?;
+        let ProbeRequest { callers, remotes } = self.next.take()?;
         self.running = Some(callers);
         Some(remotes)
     }
 
     /// Gives those who have waited for it.
-    pub fn end(&mut self) -> Vec<Ticket> {
+    pub fn end(&mut self) -> Vec<CallerId> {
         self.running.take().unwrap_or_default()
     }
 

@@ -1,4 +1,4 @@
-//! All that the core knows, and the order in which it acts on an event.
+//! The core's state, and the order in which it acts on an event.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -12,7 +12,7 @@ use crate::admission::Admission;
 use crate::leases::Leases;
 use crate::model::Model;
 use crate::probes::Probes;
-use crate::{Action, Event, Ledger, Remembered, Ticket};
+use crate::{Action, CallerId, Event, Ledger, SavedModel};
 
 pub struct Core {
     pub(crate) config: Config,
@@ -26,9 +26,9 @@ pub struct Core {
     /// The one model that is being given room and loaded.
     pub(crate) admission: Option<Admission>,
     pub(crate) probes: Probes,
-    pub(crate) settling: Vec<Settling>,
+    pub(crate) pending_reloads: Vec<PendingReload>,
     /// As last stored.
-    pub(crate) remembered: Vec<Remembered>,
+    pub(crate) saved: Vec<SavedModel>,
     /// Once the daemon is stopping: when running requests are cut off.
     pub(crate) stop_by: Option<Instant>,
     pub(crate) next_worker: u64,
@@ -37,10 +37,10 @@ pub struct Core {
 }
 
 /// A caller who waits for a new config to reach the workers.
-pub struct Settling {
-    pub ticket: Ticket,
+pub struct PendingReload {
+    pub caller: CallerId,
     pub pending: Vec<String>,
-    /// A sentence for each model that has come to rest. An error is a change that did not apply.
+    /// A sentence for each model that has reached its outcome. An error is a change that did not apply.
     pub outcomes: Vec<Result<String, String>>,
 }
 
@@ -57,39 +57,33 @@ impl Core {
             pin_peak: 0,
             admission: None,
             probes: Probes::default(),
-            settling: Vec::new(),
-            remembered: Vec::new(),
+            pending_reloads: Vec::new(),
+            saved: Vec::new(),
             stop_by: None,
             next_worker: 0,
             now,
             actions: Vec::new(),
         };
         core.update_catalogue(&[]);
-        core.probes.want(core.config.hardware.remotes(), None);
+        core.probes.request(core.config.hardware.remotes(), None);
         core
     }
 
     pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Ask(ticket, ask) => {
-                if let Err(rejection) = self.ask(ticket, ask) {
-                    self.actions.push(Action::Reply(ticket, Err(rejection)));
+            Event::Request(caller, request) => {
+                if let Err(rejection) = self.ask(caller, request) {
+                    self.actions.push(Action::Reply(caller, Err(rejection)));
                 }
             }
-            Event::Leave(ticket) => self.leave(ticket),
-            Event::Surveyed {
-                model,
-                spec,
-                finding,
-            } => self.surveyed(&model, &spec, finding),
-            Event::TokenizerChecked {
-                model,
-                stamp,
-                outcome,
-            } => self.tokenizer_checked(&model, stamp, outcome),
+            Event::Leave(caller) => self.leave(caller),
+            Event::Surveyed(model, outcome) => self.surveyed(model, outcome),
+            Event::TokenizerChecked(model, stamp, outcome) => {
+                self.tokenizer_checked(&model.name, stamp, outcome)
+            }
             Event::Probed(probe) => self.probed(probe),
-            Event::Checked(outcome) => self.checked(outcome),
+            Event::DryRunEnded(outcome) => self.dry_run_ended(outcome),
             Event::Worker(worker, report) => self.reported(worker, report),
             Event::Pulled(pulled) => {
                 self.pulled = pulled;
@@ -107,8 +101,8 @@ impl Core {
         self.start_probe();
         self.update_workers();
         self.forget_removed();
-        self.answer_settled();
-        self.remember();
+        self.answer_reloads();
+        self.save_loaded_models();
         mem::take(&mut self.actions)
     }
 
@@ -155,7 +149,7 @@ impl Core {
             self.now
         });
         for model in self.models.values_mut() {
-            model.dismiss(&Rejection::Stopping, &mut self.actions);
+            model.abandon_load(&Rejection::Stopping, &mut self.actions);
             model.retire(&Rejection::Stopping.to_string(), &mut self.actions);
         }
     }

@@ -1,12 +1,12 @@
-//! What the core shows of itself.
+//! Read-only views of the core, for `ctl status`, `ctl list` and the metrics.
 
 use std::sync::Arc;
 
 use berth_api::{ListedModel, ModelState, ModelStatus, PinStatus, PinnedBy, Status};
-
-use super::model::{Model, Phase, Step, Want, Worker};
-use super::{Core, Ledger, WorkerId};
 use berth_config::{Config, ModelConfig, RequestDefaults};
+
+use crate::model::{LoadReason, LoadState, Model, Worker, WorkerState};
+use crate::{Core, Ledger, WorkerId};
 
 impl Core {
     pub fn config(&self) -> &Config {
@@ -89,8 +89,8 @@ impl Core {
         };
         let used_cache = worker.counts.cache.filter(|cache| cache.uses > 0);
         Some(ModelStatus {
-            progress: match worker.phase {
-                Phase::Loading(share) => Some(share),
+            progress: match worker.state {
+                WorkerState::Loading(share) => Some(share),
                 _ => None,
             },
             pid: worker.pid,
@@ -108,16 +108,16 @@ impl Core {
     }
 
     fn state(&self, name: &str, model: &Model) -> (ModelState, Option<String>) {
-        match model.shown_worker().map(|worker| &worker.phase) {
-            Some(Phase::Loading(_)) => return (ModelState::Loading, None),
-            Some(Phase::Ready) => return (ModelState::Ready, model.lag()),
-            Some(Phase::Draining(why) | Phase::Stopping(why)) => {
+        match model.shown_worker().map(|worker| &worker.state) {
+            Some(WorkerState::Loading(_)) => return (ModelState::Loading, None),
+            Some(WorkerState::Ready) => return (ModelState::Ready, model.why_outdated()),
+            Some(WorkerState::Draining(why) | WorkerState::Stopping(why)) => {
                 return (ModelState::Draining, Some(why.clone()));
             }
-            Some(Phase::Stuck) | None => {}
+            Some(WorkerState::Stuck) | None => {}
         }
-        let in_line = matches!(model.step, Step::InLine(_));
-        let waits_for = match self.admission.as_ref().filter(|_| in_line) {
+        let queued = matches!(model.load_state, LoadState::Queued(_));
+        let waits_for = match self.admission.as_ref().filter(|_| queued) {
             Some(admission) if admission.model == name => admission.waits_for().map(str::to_owned),
             Some(admission) => Some(format!("{name} is waiting for {} to load", admission.model)),
             None => None,
@@ -125,7 +125,7 @@ impl Core {
         let missing = model.missing.as_ref().map(|missing| missing.reason.clone());
         match (missing.or(waits_for), &model.failure) {
             (Some(reason), _) => (ModelState::Waiting, Some(reason)),
-            (None, Some(failure)) if !in_line => (ModelState::Failed, Some(failure.cause.clone())),
+            (None, Some(failure)) if !queued => (ModelState::Failed, Some(failure.cause.clone())),
             _ if model.is_needed() => (ModelState::Loading, None),
             _ => (ModelState::Unloaded, None),
         }
@@ -139,11 +139,13 @@ impl Model {
     }
 
     /// Why it answers with settings that no longer hold, if it does.
-    fn lag(&self) -> Option<String> {
+    fn why_outdated(&self) -> Option<String> {
         let why = match (&self.missing, &self.failure) {
-            _ if !self.lags() => return None,
+            _ if !self.serves_old_settings() => return None,
             (Some(missing), _) => &missing.reason,
-            (None, Some(failure)) if self.wanted != Some(Want::Replacement) => &failure.cause,
+            (None, Some(failure)) if self.load_reason != Some(LoadReason::Replacement) => {
+                &failure.cause
+            }
             _ => "a new worker is on its way",
         };
         Some(format!("it has its earlier settings: {why}"))

@@ -1,50 +1,48 @@
-//! The first step of a load. It takes nothing from other models, so a bad file costs them nothing.
+//! Starts a load with a survey of its files. That evicts nothing, so a bad file costs others nothing.
 
-use super::model::Setback;
-use super::model::{Model, Step, Want};
-use super::{Action, Core, FileStamp, Finding, TokenizerCheck, WorkerId};
 use berth_api::Rejection;
-use berth_protocol::ModelSpec;
+
+use crate::model::{FailureKind, LoadReason, LoadState, Model};
+use crate::{Action, Core, FileStamp, NamedSpec, SurveyOutcome, TokenizerCheck, WorkerId};
 
 impl Core {
-    pub(super) fn start_surveys(&mut self) {
+    pub(crate) fn start_surveys(&mut self) {
         let (now, wait) = (self.now, self.config.limits.wait);
         let is_due = |model: &Model| {
             // Callers sit out a short back-off after a death. Otherwise they get a look at the
             // files, which may have been mended, and then their answer.
             let backs_off = model.backing_off(now).is_some_and(|failure| {
                 model.waiters.is_empty()
-                    || (failure.kind != Setback::CannotLoad && failure.retry_at <= now + wait)
+                    || (failure.kind != FailureKind::CannotLoad && failure.retry_at <= now + wait)
             });
             let missing = model.missing.as_ref();
             model.lacks_worker() && !backs_off && missing.is_none_or(|it| now >= it.retry_at)
         };
         // Models that lay side by side may do so again only if they come in the same order.
-        let turn = |model: &Model| match model.wanted {
-            Some(Want::Return { turn }) if model.waiters.is_empty() => Some(turn),
+        let turn = |model: &Model| match model.load_reason {
+            Some(LoadReason::Restore { turn }) if model.waiters.is_empty() => Some(turn),
             _ => None,
         };
-        let not_in_line = |model: &&Model| !matches!(model.step, Step::InLine(_)) && is_due(model);
+        let not_queued =
+            |model: &&Model| !matches!(model.load_state, LoadState::Queued(_)) && is_due(model);
         let models = self.models.values();
-        let first = models.filter(not_in_line).filter_map(turn).min();
+        let first = models.filter(not_queued).filter_map(turn).min();
 
         for (name, model) in &mut self.models {
             if !model.is_needed() {
-                model.leave_line();
-            } else if model.step == Step::Idle
+                model.leave_queue();
+            } else if model.load_state == LoadState::Idle
                 && is_due(model)
                 && turn(model).is_none_or(|turn| Some(turn) == first)
             {
-                let backing_off = model.backing_off(now);
-                self.actions.push(Action::Survey {
-                    model: name.clone(),
-                    spec: model.spec().clone(),
-                    unless: backing_off.map_or(model.stamp(), |failure| failure.stamp),
-                });
-                model.step = Step::Surveying;
+                let unless = model.backing_off(now).map_or(model.stamp(), |it| it.stamp);
+                self.actions
+                    .push(Action::Survey(model.named_spec(), unless));
+                model.load_state = LoadState::Surveying;
                 // Only a new survey takes long, and a load before it would outdate the probe.
                 if model.surveyed.is_none() && model.failure.is_none() && self.admission.is_none() {
-                    self.probes.want_ahead(name, model.config.setup.remotes());
+                    self.probes
+                        .request_ahead(name, model.config.setup.remotes());
                 } else {
                     self.probes.forget_ahead();
                 }
@@ -52,50 +50,46 @@ impl Core {
         }
     }
 
-    pub(super) fn surveyed(&mut self, name: &str, spec: &ModelSpec, finding: Finding) {
+    pub(crate) fn surveyed(&mut self, NamedSpec { name, spec }: NamedSpec, outcome: SurveyOutcome) {
         let Some(model) = self
             .models
-            .get_mut(name)
-            .filter(|model| model.step == Step::Surveying)
+            .get_mut(&name)
+            .filter(|model| model.load_state == LoadState::Surveying)
         else {
             return;
         };
-        model.step = Step::Idle;
-        if model.spec() != spec || !model.lacks_worker() {
+        model.load_state = LoadState::Idle;
+        if model.config.setup.spec != spec || !model.lacks_worker() {
             return;
         }
-        match finding {
-            Finding::Failed { cause, stamp } => {
+        match outcome {
+            SurveyOutcome::Failed { cause, stamp } => {
                 model.surveyed = None;
-                return model.fail(
-                    format!("{name} cannot load: {cause}"),
-                    stamp,
-                    self.now,
-                    &mut self.actions,
-                );
+                let cause = format!("{name} cannot load: {cause}");
+                return model.fail(cause, stamp, self.now, &mut self.actions);
             }
-            Finding::Surveyed(surveyed) => model.surveyed = Some(surveyed),
-            Finding::Unchanged => {
+            SurveyOutcome::Surveyed(surveyed) => model.surveyed = Some(surveyed),
+            SurveyOutcome::Unchanged => {
                 if let Some(failure) = model.backing_off(self.now) {
                     let seconds = (failure.retry_at - self.now).as_secs() + 1;
                     let rejection = Rejection::Failed(format!(
                         "{}\nIt is tried again in {seconds} s, or by `ctl load`.",
                         failure.cause
                     ));
-                    let wanted = model.wanted;
-                    model.dismiss(&rejection, &mut self.actions);
-                    model.wanted = wanted;
+                    let load_reason = model.load_reason;
+                    model.abandon_load(&rejection, &mut self.actions);
+                    model.load_reason = load_reason;
                     return;
                 }
             }
         }
         if model.surveyed.is_some() {
             self.next_worker += 1;
-            model.step = Step::InLine(WorkerId(self.next_worker));
+            model.load_state = LoadState::Queued(WorkerId(self.next_worker));
         }
     }
 
-    pub(super) fn tokenizer_checked(
+    pub(crate) fn tokenizer_checked(
         &mut self,
         name: &str,
         stamp: FileStamp,
@@ -109,7 +103,7 @@ impl Core {
         };
         match outcome {
             Ok(()) => surveyed.tokenizer = TokenizerCheck::Passed,
-            Err(cause) if matches!(model.step, Step::InLine(_)) => {
+            Err(cause) if matches!(model.load_state, LoadState::Queued(_)) => {
                 model.surveyed = None;
                 let cause = format!("{name} cannot load: {cause}");
                 model.fail(cause, Some(stamp), self.now, &mut self.actions);

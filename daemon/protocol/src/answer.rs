@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 pub enum Answer {
     /// The task is valid and fits. It may still wait for its turn.
     Accepted { prompt_tokens: u32 },
-    /// The pieces of several choices are interleaved.
+    /// The deltas of several choices are interleaved.
     Delta { choice: u32, delta: Delta },
-    /// Every choice has had its last piece.
+    /// Every choice has had its last delta.
     Done { usage: TokenUsage },
 }
 

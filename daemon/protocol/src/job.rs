@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Load, ModelSpec};
 
 /// How often a child that is idle or gets anywhere says so: a worker by an event, a survey
-/// and a dry run by [`Reply::Progress`].
+/// and a dry run by [`JobReply::Progress`].
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Job {
     /// Builds the model's tokenizer, and replies with `()` if that works.
     CheckTokenizer(ModelSpec),
     /// A dry run of a placement on the real devices. Replies with a [`berth_plan::Usage`].
-    Check(ModelSpec, Placement),
+    DryRun(ModelSpec, Placement),
     /// Sends [`berth_api::PullProgress`], and replies with a [`berth_api::StoredModel`]. The child
     /// may be killed at any point: the same pull goes on from there.
     Pull {
@@ -41,7 +41,7 @@ pub enum Job {
 
 /// What a short job sends: any number of progress lines, then its outcome.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Reply<T, P = ()> {
+pub enum JobReply<T, P = ()> {
     Progress(P),
     Done(T),
     Failed(String),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Task {
     Generate(Generation),
-    /// Each input is a choice, which gets one [`Delta::Embedding`](super::Piece::Embedding).
+    /// Each input is a choice, which gets one [`Delta::Embedding`](crate::Delta::Embedding).
     Embed {
         inputs: Vec<Input>,
         /// Keeps only the first so many values of each.

@@ -36,7 +36,7 @@ enum Phase {
 }
 
 #[derive(Debug)]
-struct Running {
+struct RunningRequest {
     request: Request,
     phase: Phase,
     sequence: u32,
@@ -49,7 +49,7 @@ pub struct Scheduler {
     whole_inputs: bool,
     cache: PrefixCache,
     /// Oldest first.
-    running: Vec<Running>,
+    running: Vec<RunningRequest>,
     waiting: VecDeque<(Request, Phase)>,
     last_output: Output,
 }
@@ -103,7 +103,7 @@ impl Scheduler {
         self.last_output = output;
         let (mut kind, mut inputs) = (StepKind::Decode, Vec::new());
         for (running, count) in self.running.iter().zip(counts).filter(|it| it.1 > 0) {
-            let Running {
+            let RunningRequest {
                 request, sequence, ..
             } = running;
             let position = self.cache.len(*sequence);
@@ -155,7 +155,7 @@ impl Scheduler {
             let siblings = self.waiting.iter().take_while(is_sibling).count();
             self.waiting.rotate_left(siblings);
             let phase = Phase::Prefill;
-            self.running.push(Running {
+            self.running.push(RunningRequest {
                 request,
                 phase,
                 sequence,
@@ -166,7 +166,7 @@ impl Scheduler {
 
     /// Evicts cached prefixes, and then preempts the newest requests, until the others fit.
     fn make_room(&mut self, memory: &mut impl Memory) {
-        let length = |running: &Running| running.request.tokens.len();
+        let length = |running: &RunningRequest| running.request.tokens.len();
         let room = self.shape.context as usize;
         while self.cache.cached() + self.running.iter().map(length).sum::<usize>() > room {
             if !self.cache.evict(memory) {
@@ -179,14 +179,14 @@ impl Scheduler {
 
     /// What the next step makes, and how many tokens each running request has in it.
     fn divide_batch(&self) -> (Output, Vec<usize>) {
-        let unread = |it: &Running| it.request.tokens.len() - self.cache.len(it.sequence);
+        let unread = |it: &RunningRequest| it.request.tokens.len() - self.cache.len(it.sequence);
         if self.whole_inputs {
             return (Output::Embedding, self.running.iter().map(unread).collect());
         }
         // Each token of a step that embeds takes room for logits, so an input's last token goes in
         // a step with only others like it. Such steps take turns with the rest.
-        let held_back = |it: &Running| usize::from(it.request.output == Output::Embedding);
-        let embeds = |it: &Running| unread(it) == held_back(it);
+        let held_back = |it: &RunningRequest| usize::from(it.request.output == Output::Embedding);
+        let embeds = |it: &RunningRequest| unread(it) == held_back(it);
         let (embeds_now, mut room) = (
             match self.last_output {
                 Output::Logits => self.running.iter().any(embeds),

@@ -5,36 +5,35 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use berth_config::{Config, ConfigError, Source, is_drop_in};
 use futures_util::FutureExt;
 use notify::event::{AccessKind, AccessMode, CreateKind, ModifyKind};
 use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use berth_config::{Config, ConfigError, Source, is_drop_in};
-
 /// Half an edit can be valid, so the files are read only once they have been left alone this long.
 const QUIET: Duration = Duration::from_millis(300);
 /// The longest wait for a writer to close its file, or for edits to pause.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// How long after a reading the news may come that a write has overlapped it.
-const ECHO: Duration = Duration::from_millis(50);
+/// How late the event may come of a write that overlapped a reading.
+const EVENT_DELAY: Duration = Duration::from_millis(50);
 
 /// Watches folders, since a watch on a file ends when an editor renames another over it.
 pub struct Watch {
     source: Source,
-    news: Arc<News>,
+    changes: Arc<Changes>,
     watcher: Option<RecommendedWatcher>,
 }
 
 #[derive(Default)]
-struct News {
+struct Changes {
     changed: Notify,
     /// Files that have been written to and not yet closed.
     unfinished: Mutex<BTreeSet<PathBuf>>,
 }
 
-impl News {
+impl Changes {
     fn unfinished(&self) -> MutexGuard<'_, BTreeSet<PathBuf>> {
         let locked = self.unfinished.lock();
         locked.unwrap_or_else(PoisonError::into_inner)
@@ -63,7 +62,7 @@ impl Watch {
     pub fn new(source: Source) -> Self {
         let mut watch = Self {
             source,
-            news: Arc::default(),
+            changes: Arc::default(),
             watcher: None,
         };
         watch.renew();
@@ -72,21 +71,24 @@ impl Watch {
 
     /// Returns once something has changed and then come to rest.
     pub async fn changed(&mut self) {
-        self.news.changed.notified().await;
+        self.changes.changed.notified().await;
         self.rest().await;
     }
 
     /// The config as it stood at a time when nobody was writing it.
     pub async fn read(&mut self) -> Result<Config, ConfigError> {
         const TRIES: usize = 5;
-        if !self.news.unfinished().is_empty() {
+        if !self.changes.unfinished().is_empty() {
             self.rest().await;
         }
         for _ in 1..TRIES {
-            self.news.changed.notified().now_or_never();
+            self.changes.changed.notified().now_or_never();
             self.renew();
             let config = self.source.read();
-            if timeout(ECHO, self.news.changed.notified()).await.is_err() {
+            if timeout(EVENT_DELAY, self.changes.changed.notified())
+                .await
+                .is_err()
+            {
                 return config;
             }
             self.rest().await;
@@ -96,14 +98,14 @@ impl Watch {
     }
 
     async fn rest(&mut self) {
-        let news = &self.news;
+        let changes = &self.changes;
         let rested = timeout(PATIENCE, async {
-            while timeout(QUIET, news.changed.notified()).await.is_ok()
-                || !news.unfinished().is_empty()
+            while timeout(QUIET, changes.changed.notified()).await.is_ok()
+                || !changes.unfinished().is_empty()
             {}
         });
         if rested.await.is_err() {
-            news.unfinished().clear();
+            changes.unfinished().clear();
         }
     }
 
@@ -125,20 +127,20 @@ impl Watch {
         let drop_ins = drop_ins.canonicalize().ok();
         let parents = routes
             .iter()
-            .filter_map(|step| step.parent().map(Path::to_owned));
+            .filter_map(|entry| entry.parent().map(Path::to_owned));
         let folders: BTreeSet<PathBuf> = parents.chain(drop_ins.clone()).collect();
 
         let matters = move |path: &&PathBuf| {
             routes.contains(*path) || (path.parent() == drop_ins.as_deref() && is_drop_in(path))
         };
-        let news = self.news.clone();
+        let changes = self.changes.clone();
         let listen = move |event: notify::Result<Event>| match event {
             Ok(event) if is_reading(event.kind) => {}
             Ok(event) if !event.need_rescan() => {
                 let paths = event.paths.iter().filter(&matters);
-                paths.for_each(|path| news.note(event.kind, path));
+                paths.for_each(|path| changes.note(event.kind, path));
             }
-            _ => news.changed.notify_one(),
+            _ => changes.changed.notify_one(),
         };
         let mut watcher = notify::recommended_watcher(listen)?;
         for folder in folders {
@@ -163,11 +165,11 @@ fn route_to(path: &Path) -> BTreeSet<PathBuf> {
     let mut route = BTreeSet::new();
     let mut pending = vec![path.to_owned()];
     while let Some(path) = pending.pop() {
-        for step in path.ancestors() {
-            let folder = step.parent().and_then(|folder| folder.canonicalize().ok());
-            if let Some((folder, name)) = folder.zip(step.file_name())
+        for entry in path.ancestors() {
+            let folder = entry.parent().and_then(|folder| folder.canonicalize().ok());
+            if let Some((folder, name)) = folder.zip(entry.file_name())
                 && route.insert(folder.join(name))
-                && let Ok(target) = step.read_link()
+                && let Ok(target) = entry.read_link()
             {
                 pending.push(folder.join(target));
             }

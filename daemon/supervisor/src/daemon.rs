@@ -11,12 +11,12 @@ use berth_core::{Core, Event};
 use berth_store::Store;
 use futures_util::future::join_all;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use crate::config_watch::Watch;
 use crate::http::{self, App};
-use crate::listeners::{self, Connections, HandOver, Sockets, TcpListenerControl};
+use crate::listeners::{self, ClientSettings, Connections, Port, Sockets};
 use crate::reload::Reloader;
 use crate::{driver, host, service};
 
@@ -58,7 +58,7 @@ async fn serve(
     let Sockets {
         api,
         control,
-        api_outlives_us,
+        mut api_outlives_us,
         run_dir: _claimed,
     } = Sockets::open(passed, &config.run_dir)?;
 
@@ -67,43 +67,38 @@ async fn serve(
         .iter()
         .for_each(|note| tracing::warn!("{note}"));
     let store = Store::new(&config.state_dir);
-    let (port_control, port, clients) = TcpListenerControl::new(&config);
     let (supervisor, core) =
         driver::start(Core::new(config.clone(), host, Instant::now()), &store).await;
-    let reloads = Reloader {
-        host,
-        port: port_control.clone(),
-        store: store.clone(),
-        supervisor: supervisor.clone(),
-    }
-    .start(watch, hang_ups);
-
+    let (settings, clients) = watch::channel(ClientSettings {
+        limits: config.limits,
+        listen: None,
+    });
+    let (reloads, reload_requests) = mpsc::unbounded_channel();
     let app = App {
         supervisor: supervisor.clone(),
         reloads,
-        store,
+        store: store.clone(),
         clients: clients.clone(),
     };
-    let (close, closing) = watch::channel(());
-    let on = |routes, closing| Connections::new(routes, clients.clone(), closing);
-    let socket = tokio::net::UnixListener::from_std;
-    let port = tokio::spawn(port.serve(on(http::port_routes(app.clone()), closing.clone())));
-    port_control.apply(&config).await?;
-    let inference = |closing| on(http::api_routes(app.clone()), closing);
-    let (mut hand_over, api) = if api_outlives_us {
-        let (hand_over, served) = HandOver::serve(inference, socket(api)?);
-        (Some(hand_over), served)
-    } else {
-        (
-            None,
-            tokio::spawn(inference(closing.clone()).serve(socket(api)?)),
-        )
+    let servers = [http::api_routes, http::control_routes, http::port_routes]
+        .map(|routes| Connections::new(routes(app.clone()), clients.clone()));
+    let [on_api, on_control, on_port] = servers.clone();
+    let port = Port {
+        connections: on_port,
+        settings,
     };
-    let servers = [
-        api,
-        tokio::spawn(on(http::control_routes(app), closing).serve(socket(control)?)),
+    port.apply(&config).await?;
+    let socket = tokio::net::UnixListener::from_std;
+    on_api.listen(socket(api)?).await;
+    on_control.listen(socket(control)?).await;
+
+    let reloader = Reloader {
+        host,
         port,
-    ];
+        store,
+        supervisor: supervisor.clone(),
+    };
+    tokio::spawn(reloader.run(watch, hang_ups, reload_requests));
     tokio::spawn(service::report(supervisor.clone()));
     tokio::spawn(async move {
         loop {
@@ -113,8 +108,8 @@ async fn serve(
             }
             tracing::info!("stopping");
             service::report_stopping(&supervisor).await;
-            if let Some(hand_over) = hand_over.take() {
-                hand_over.leave().await;
+            if std::mem::take(&mut api_outlives_us) {
+                on_api.hand_over().await;
             }
             supervisor.tell(Event::Stop);
         }
@@ -122,8 +117,8 @@ async fn serve(
 
     // The core has this thread to itself, so planning never holds up a stream.
     core.await;
-    drop(close);
-    if timeout(FLUSH_WAIT, join_all(servers)).await.is_err() {
+    let closing = servers.iter().map(|connections| connections.close());
+    if timeout(FLUSH_WAIT, join_all(closing)).await.is_err() {
         tracing::warn!("some clients were still connected");
     }
     Ok(())

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_api::Rejection;
-use berth_core::{Action, Ask, Core, Event, Reply, Report, Ticket, WorkerId};
+use berth_core::{Action, CallerId, Core, CoreReply, CoreRequest, Event, WorkerId, WorkerReport};
 use berth_store::Store;
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout_at;
 
-use crate::children::{WorkerHandle, jobs};
-use crate::handle::{Caller, Message, Supervisor};
+use crate::children::{Outgoing, WorkerHandle, jobs};
+use crate::handle::{Message, ReplySender, Supervisor};
 use crate::loaded_list::LoadedList;
 use crate::metrics::RequestMeter;
 use crate::pending::PendingRequest;
@@ -23,8 +23,8 @@ struct Driver {
     hang: watch::Sender<Duration>,
     supervisor: Supervisor,
     /// Those that wait for a worker.
-    requests: HashMap<Ticket, PendingRequest>,
-    callers: HashMap<Ticket, Caller<Reply>>,
+    requests: HashMap<CallerId, PendingRequest>,
+    callers: HashMap<CallerId, ReplySender<CoreReply>>,
     workers: HashMap<WorkerId, WorkerHandle>,
 }
 
@@ -80,13 +80,15 @@ impl Driver {
         match message {
             Message::Event(event) => {
                 match &event {
-                    Event::Leave(ticket) => drop(self.callers.remove(ticket)),
-                    Event::Worker(worker, Report::Ended(_)) => drop(self.workers.remove(worker)),
+                    Event::Leave(caller) => drop(self.callers.remove(caller)),
+                    Event::Worker(worker, WorkerReport::Ended(_)) => {
+                        drop(self.workers.remove(worker))
+                    }
                     _ => {}
                 }
                 return Some(event);
             }
-            Message::Request(name, task, answers) => {
+            Message::Task(name, task, answers) => {
                 let (model, metrics) = (self.core.real_name(name), &self.supervisor.metrics);
                 if self.core.model_config(&model).is_some() {
                     let meter = RequestMeter::new(metrics.of(&model));
@@ -98,14 +100,16 @@ impl Driver {
             Message::Retry(request) => return self.enqueue(request),
             Message::ClientLeft => {
                 self.requests.retain(|_, request| request.is_open());
-                self.workers.values().for_each(WorkerHandle::cancel_closed);
+                for worker in self.workers.values() {
+                    worker.send(Outgoing::CancelClosed);
+                }
             }
-            Message::Ask(ticket, ask, caller) => {
-                self.callers.insert(ticket, caller);
-                return Some(Event::Ask(ticket, ask));
+            Message::Request(caller, request, sender) => {
+                self.callers.insert(caller, sender);
+                return Some(Event::Request(caller, request));
             }
-            Message::Reconfigure(config, unaffected, caller) => {
-                let _ = caller.send(self.core.reconfigure(*config, &unaffected));
+            Message::Reconfigure(config, unaffected, sender) => {
+                let _ = sender.send(self.core.reconfigure(*config, &unaffected));
                 return Some(Event::Tick);
             }
             Message::Look(look) => look(&self.core),
@@ -115,73 +119,57 @@ impl Driver {
 
     fn enqueue(&mut self, mut request: PendingRequest) -> Option<Event> {
         let model = request.is_open().then(|| request.model.clone())?;
-        let guard = self.supervisor.new_ticket();
-        let ticket = guard.0;
-        request.ticket = Some(Box::new(guard));
-        self.requests.insert(ticket, request);
-        Some(Event::Ask(ticket, Ask::Answer { model }))
+        let guard = self.supervisor.new_caller();
+        let caller = guard.0;
+        request.guard = Some(Box::new(guard));
+        self.requests.insert(caller, request);
+        Some(Event::Request(caller, CoreRequest::Answer(model)))
     }
 
-    fn reply(&mut self, ticket: Ticket, reply: Result<Reply, Rejection>) {
-        match (self.requests.remove(&ticket), reply) {
-            (Some(request), Ok(Reply::Granted(id))) => {
+    fn reply(&mut self, caller: CallerId, reply: Result<CoreReply, Rejection>) {
+        match (self.requests.remove(&caller), reply) {
+            (Some(request), Ok(CoreReply::Granted(id))) => {
                 let worker = self.workers[&id].clone();
                 let defaults = self.core.request_defaults(id).unwrap_or_default();
-                self.once_saved(move || worker.start(request, defaults));
+                self.once_saved(move || worker.send(Outgoing::Start(request, defaults)));
             }
             (Some(mut request), Err(rejection)) => {
                 self.once_saved(move || request.reject(rejection))
             }
             // A caller who has just gone has its `Leave` on the way.
             (_, reply) => {
-                let caller = self.callers.remove(&ticket);
-                self.once_saved(|| drop(caller.map(|caller| caller.send(reply))));
+                let sender = self.callers.remove(&caller);
+                self.once_saved(|| drop(sender.map(|sender| sender.send(reply))));
             }
         }
     }
 
     /// Whoever has heard of a load or an unload can count on it after a crash.
-    fn once_saved(&self, tell: impl FnOnce() + Send + 'static) {
+    fn once_saved(&self, reply: impl FnOnce() + Send + 'static) {
         match self.loaded_list.writing() {
-            Some(writing) => drop(tokio::spawn(writing.map(|()| tell()))),
-            None => tell(),
+            Some(writing) => drop(tokio::spawn(writing.map(|()| reply()))),
+            None => reply(),
         }
     }
 
     fn carry_out(&mut self, action: Action) {
         let hang = self.core.config().limits.hang;
         match action {
-            Action::Reply(ticket, reply) => self.reply(ticket, reply),
-            Action::Remember(models) => self.loaded_list.replace(models),
-            Action::Survey {
-                model,
-                spec,
-                unless,
-            } => self.in_background(async move {
-                let finding = jobs::survey(&model, &spec, unless, hang).await;
-                Event::Surveyed {
-                    model,
-                    spec,
-                    finding,
-                }
+            Action::Reply(caller, reply) => self.reply(caller, reply),
+            Action::Save(models) => self.loaded_list.replace(models),
+            Action::Survey(model, unless) => self.in_background(async move {
+                let outcome = jobs::survey(&model, unless, hang).await;
+                Event::Surveyed(model, outcome)
             }),
-            Action::CheckTokenizer { model, spec, stamp } => self.in_background(async move {
-                let outcome = jobs::check_tokenizer(&model, &spec, hang).await;
-                Event::TokenizerChecked {
-                    model,
-                    stamp,
-                    outcome,
-                }
+            Action::CheckTokenizer(model, stamp) => self.in_background(async move {
+                let outcome = jobs::check_tokenizer(&model, hang).await;
+                Event::TokenizerChecked(model, stamp, outcome)
             }),
-            Action::Probe { remotes } => {
+            Action::Probe(remotes) => {
                 self.in_background(async { Event::Probed(jobs::probe(remotes).await) })
             }
-            Action::Check {
-                model,
-                spec,
-                placement,
-            } => self.in_background(async move {
-                Event::Checked(jobs::check(&model, &spec, placement, hang).await)
+            Action::DryRun(model, placement) => self.in_background(async move {
+                Event::DryRunEnded(jobs::dry_run(&model, placement, hang).await)
             }),
             Action::Spawn {
                 worker,
@@ -196,12 +184,8 @@ impl Driver {
                 let handle = WorkerHandle::spawn(worker, &model, load, &self.supervisor);
                 self.workers.insert(worker, handle);
             }
-            Action::Update(worker, live) => self.workers[&worker].update(live),
-            Action::Stop {
-                worker,
-                cause,
-                at_once,
-            } => self.workers[&worker].stop(cause, at_once),
+            Action::Update(worker, live) => self.workers[&worker].send(Outgoing::Update(live)),
+            Action::Stop(worker, stop) => self.workers[&worker].send(Outgoing::Stop(stop)),
         }
     }
 

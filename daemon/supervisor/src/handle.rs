@@ -1,4 +1,4 @@
-//! The way to the core, from any task.
+//! The handle through which any tokio task reaches the core.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_api::Rejection;
 use berth_config::Config;
-use berth_core::{Ask, Core, Event, Reconfigured, Reply, Ticket, WorkerId};
+use berth_core::{CallerId, Core, CoreReply, CoreRequest, Event, Reconfigured, WorkerId};
 use berth_protocol::{Answer, Task};
 use berth_store::Store;
 use berth_translations::ApiError;
@@ -23,24 +23,24 @@ pub struct Supervisor {
     pub metrics: Arc<Metrics>,
 }
 
-pub type Caller<T> = oneshot::Sender<Result<T, Rejection>>;
+pub type ReplySender<T> = oneshot::Sender<Result<T, Rejection>>;
 
 pub enum Message {
     Event(Event),
-    /// With the client's word for the model.
-    Request(String, Box<Task>, AnswerSender),
+    /// With the model's name as the client gave it.
+    Task(String, Box<Task>, AnswerSender),
     Retry(PendingRequest),
     /// Some request has lost its client.
     ClientLeft,
-    Ask(Ticket, Ask, Caller<Reply>),
-    Reconfigure(Box<Config>, Vec<WorkerId>, Caller<Reconfigured>),
+    Request(CallerId, CoreRequest, ReplySender<CoreReply>),
+    Reconfigure(Box<Config>, Vec<WorkerId>, ReplySender<Reconfigured>),
     Look(Box<dyn FnOnce(&Core) + Send>),
 }
 
 /// Tells the core when its caller is gone, whether or not there was a reply.
-pub struct TicketGuard(pub Ticket, Supervisor);
+pub struct CallerGuard(pub CallerId, Supervisor);
 
-impl Drop for TicketGuard {
+impl Drop for CallerGuard {
     fn drop(&mut self) {
         self.1.tell(Event::Leave(self.0));
     }
@@ -81,7 +81,7 @@ impl Supervisor {
     /// before a stream begins. Gives the prompt's tokens too.
     pub async fn submit(&self, model: String, task: Task) -> Result<(u32, Answers), ApiError> {
         let (sender, inbox) = mpsc::unbounded_channel();
-        self.send(Message::Request(model, Box::new(task), sender));
+        self.send(Message::Task(model, Box::new(task), sender));
         let supervisor = self.clone();
         let mut answers = Answers { inbox, supervisor };
         match answers.next().await? {
@@ -93,20 +93,20 @@ impl Supervisor {
 
     /// Finds another worker for a request whose own has ended, for this cause, before it began.
     pub fn retry(&self, mut request: PendingRequest, cause: &str) {
-        (request.ticket, request.returned_for) = (None, Some(cause.into()));
+        (request.guard, request.returned_for) = (None, Some(cause.into()));
         self.send(Message::Retry(request));
     }
 
-    pub fn new_ticket(&self) -> TicketGuard {
+    pub fn new_caller(&self) -> CallerGuard {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        TicketGuard(Ticket(NEXT.fetch_add(1, Ordering::Relaxed)), self.clone())
+        CallerGuard(CallerId(NEXT.fetch_add(1, Ordering::Relaxed)), self.clone())
     }
 
-    /// Dropping the future withdraws the question. A model stays loaded until the guard is dropped.
-    pub async fn ask(&self, ask: Ask) -> Result<(Reply, TicketGuard), Rejection> {
-        let guard = self.new_ticket();
+    /// Dropping the future withdraws the request. A model stays loaded until the guard is dropped.
+    pub async fn ask(&self, request: CoreRequest) -> Result<(CoreReply, CallerGuard), Rejection> {
+        let guard = self.new_caller();
         let reply = self
-            .call(|caller| Message::Ask(guard.0, ask, caller))
+            .call(|sender| Message::Request(guard.0, request, sender))
             .await?;
         Ok((reply, guard))
     }
@@ -116,7 +116,7 @@ impl Supervisor {
         config: Config,
         unaffected: Vec<WorkerId>,
     ) -> Result<Reconfigured, Rejection> {
-        self.call(|caller| Message::Reconfigure(Box::new(config), unaffected, caller))
+        self.call(|sender| Message::Reconfigure(Box::new(config), unaffected, sender))
             .await
     }
 
@@ -125,7 +125,7 @@ impl Supervisor {
         &self,
         look: impl FnOnce(&Core) -> T + Send + 'static,
     ) -> Result<T, Rejection> {
-        self.call(|caller| Message::Look(Box::new(|core| drop(caller.send(Ok(look(core)))))))
+        self.call(|sender| Message::Look(Box::new(|core| drop(sender.send(Ok(look(core)))))))
             .await
     }
 
@@ -145,9 +145,12 @@ impl Supervisor {
         let _ = tokio::task::spawn_blocking(read).await;
     }
 
-    async fn call<T>(&self, message: impl FnOnce(Caller<T>) -> Message) -> Result<T, Rejection> {
-        let (caller, outcome) = oneshot::channel();
-        self.send(message(caller));
+    async fn call<T>(
+        &self,
+        message: impl FnOnce(ReplySender<T>) -> Message,
+    ) -> Result<T, Rejection> {
+        let (sender, outcome) = oneshot::channel();
+        self.send(message(sender));
         outcome.await.map_err(|_| Rejection::Stopping)?
     }
 

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
+use berth_core::SavedModel;
 use berth_versioned::{self as versioned, Unreadable};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
-
-use berth_core::Remembered;
 
 const FILE: &str = "loaded.json";
 const VERSION: u32 = 1;
@@ -21,13 +20,13 @@ const RETRY: Duration = Duration::from_secs(5);
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    models: Vec<Remembered>,
+    models: Vec<SavedModel>,
 }
 
 /// Writes in the background, so that a slow disk never holds up the core.
 pub struct LoadedList {
     /// The newest list, and how many there have been.
-    newest: watch::Sender<(Vec<Remembered>, u64)>,
+    newest: watch::Sender<(Vec<SavedModel>, u64)>,
     /// How many lists have been tried.
     tried: watch::Receiver<u64>,
     overdue_at: Instant,
@@ -35,7 +34,7 @@ pub struct LoadedList {
 
 impl LoadedList {
     /// Gives what the list holds. One that cannot be used is never written over.
-    pub fn open(state_dir: &Path) -> (Self, Vec<Remembered>) {
+    pub fn open(state_dir: &Path) -> (Self, Vec<SavedModel>) {
         let (newest, lists) = watch::channel((Vec::new(), 0));
         let (count, tried) = watch::channel(0);
         let models = match read(&state_dir.join(FILE)) {
@@ -59,7 +58,7 @@ impl LoadedList {
         (list, models)
     }
 
-    pub fn replace(&mut self, models: Vec<Remembered>) {
+    pub fn replace(&mut self, models: Vec<SavedModel>) {
         self.newest.send_modify(|list| *list = (models, list.1 + 1));
         self.overdue_at = Instant::now() + WRITE_WAIT;
     }
@@ -76,7 +75,7 @@ impl LoadedList {
 }
 
 /// Sets a damaged file aside.
-fn read(path: &Path) -> io::Result<Vec<Remembered>> {
+fn read(path: &Path) -> io::Result<Vec<SavedModel>> {
     match versioned::read::<Stored>(path, VERSION) {
         Ok(stored) => Ok(stored.map(|stored| stored.models).unwrap_or_default()),
         Err(damage @ Unreadable::Damaged(_)) => {
@@ -92,7 +91,7 @@ fn read(path: &Path) -> io::Result<Vec<Remembered>> {
 
 async fn keep_written(
     folder: PathBuf,
-    mut lists: watch::Receiver<(Vec<Remembered>, u64)>,
+    mut lists: watch::Receiver<(Vec<SavedModel>, u64)>,
     tried: watch::Sender<u64>,
 ) {
     let mut is_failing = false;

@@ -18,7 +18,7 @@ pub struct PendingRequest {
     pub meter: RequestMeter,
     /// Keeps its place in the core. It goes with the worker's last answer and not when the client
     /// has read that, so a client that stops reading holds nothing but its own answer.
-    pub ticket: Option<Box<dyn Send + Sync>>,
+    pub guard: Option<Box<dyn Send + Sync>>,
     /// A worker has ended while it was reading this request.
     pub is_suspect: bool,
     /// Why its last worker gave it back.
@@ -34,7 +34,7 @@ impl PendingRequest {
             model,
             task: Some(task),
             meter,
-            ticket: None,
+            guard: None,
             is_suspect: false,
             returned_for: None,
             is_accepted: false,
@@ -48,7 +48,7 @@ impl PendingRequest {
     }
 
     pub fn answer(&mut self, answer: Result<Answer, RequestError>) {
-        self.meter.hear(&answer);
+        self.meter.record(&answer);
         match answer {
             // A second worker accepts it again.
             Ok(Answer::Accepted { .. }) if std::mem::replace(&mut self.is_accepted, true) => {}
@@ -74,9 +74,9 @@ impl PendingRequest {
         }
     }
 
-    /// The ticket goes first, so that a client's next request never counts against this one.
+    /// The guard goes first, so that a client's next request never counts against this one.
     fn end(&mut self, last: Result<Answer, ApiError>) {
-        self.ticket = None;
+        self.guard = None;
         self.answers.take().inspect(|to| drop(to.send(last)));
     }
 }

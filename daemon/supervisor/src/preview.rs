@@ -2,16 +2,14 @@
 
 use std::time::Duration;
 
-use berth_api::Plan;
 use berth_api::control::RigFile;
+use berth_api::{Plan, Rejection};
+use berth_config::{ModelConfig, Rig, Setup};
+use berth_core::{CoreRequest, Ledger, LoadCandidate, NamedSpec, SurveyOutcome, Surveyed};
 use berth_plan::{Margins, PlanInput, Planned, plan};
-use berth_protocol::ModelSpec;
 
 use crate::children::jobs;
 use crate::handle::Supervisor;
-use berth_api::Rejection;
-use berth_config::{ModelConfig, Rig, Setup};
-use berth_core::{Applicant, Ask, Finding, Ledger, Surveyed};
 
 /// The plan that a load would end up with, after whatever evictions it takes.
 pub async fn on_this_machine(
@@ -20,35 +18,34 @@ pub async fn on_this_machine(
     config: &ModelConfig,
 ) -> Result<Plan, Rejection> {
     let hang = supervisor.hang_limit();
-    let surveyed = surveyed(name, &config.setup, hang).await?;
+    let surveyed = surveyed(name, &config.setup, hang).await;
+    let survey = &surveyed.map_err(Rejection::Failed)?.survey;
     let ledger = probed_ledger(supervisor, config.setup.remotes()).await?;
     let pin_cap = supervisor.look(|core| core.pin_cap()).await?;
-    confirm(name, &config.setup.spec, hang, |margins| {
-        let applicant = Applicant {
+    let plan = |margins: &Margins| {
+        let candidate = LoadCandidate {
             name,
             config,
-            survey: &surveyed.survey,
+            survey,
             pin_cap,
             margins,
         };
-        applicant
-            .alone(&ledger)
-            .map_err(|obstacle| obstacle.to_string())
-    })
-    .await
-    .map_err(Rejection::Failed)
+        candidate.alone(&ledger).map_err(|error| error.to_string())
+    };
+    let confirmed = confirm(&named(name, &config.setup), hang, plan).await;
+    confirmed.map_err(Rejection::Failed)
 }
 
-/// The rig's policy stands in for the model's, which names this machine's devices.
+/// The rig's policy replaces the model's, which names this machine's devices.
 pub async fn on_a_rig(
     rig: &RigFile,
     name: &str,
     setup: &Setup,
     hang: Duration,
-) -> Result<Plan, Rejection> {
-    let rig = Rig::parse(rig).map_err(|error| Rejection::Failed(error.to_string()))?;
+) -> Result<Plan, String> {
+    let rig = Rig::parse(rig).map_err(|error| error.to_string())?;
     let surveyed = surveyed(name, setup, hang).await?;
-    let request = PlanInput {
+    let input = PlanInput {
         model: name,
         policy_name: None,
         machine: &rig.machine,
@@ -56,41 +53,40 @@ pub async fn on_a_rig(
         settings: setup.spec.settings,
         survey: &surveyed.survey,
     };
-    confirm(name, &setup.spec, hang, |margins| {
-        plan(&request, margins).map_err(|refusal| refusal.to_string())
-    })
-    .await
-    .map_err(Rejection::Failed)
+    let plan = |margins: &Margins| plan(&input, margins).map_err(|refusal| refusal.to_string());
+    confirm(&named(name, setup), hang, plan).await
 }
 
-/// Corrects a plan by dry runs, as a load does, but on stand-ins: the real devices may be busy, or
-/// only described.
+/// Corrects a plan by dry runs, as a load does, but on dummy devices: the real ones may be busy,
+/// or only described.
 async fn confirm(
-    name: &str,
-    spec: &ModelSpec,
+    model: &NamedSpec,
     hang: Duration,
     plan: impl Fn(&Margins) -> Result<Planned, String>,
 ) -> Result<Plan, String> {
     let mut margins = Margins::default();
     loop {
         let planned = plan(&margins)?;
-        let usage = jobs::check(name, spec, planned.on_dummy_devices(), hang).await?;
-        if let Some(measured) = margins.check(name, &planned, &usage)? {
+        let usage = jobs::dry_run(model, planned.on_dummy_devices(), hang).await?;
+        if let Some(measured) = margins.check(&model.name, &planned, &usage)? {
             return Ok(measured.plan);
         }
     }
 }
 
 /// Fails for any file that a load would fail on.
-pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, Rejection> {
-    match jobs::survey(name, &setup.spec, None, hang).await {
-        Finding::Surveyed(surveyed) => {
-            let checked = jobs::check_tokenizer(name, &setup.spec, hang).await;
-            checked.map(|()| surveyed).map_err(Rejection::Failed)
-        }
-        Finding::Failed { cause, .. } => Err(Rejection::Failed(cause)),
-        Finding::Unchanged => unreachable!("no stamp was given"),
+pub async fn surveyed(name: &str, setup: &Setup, hang: Duration) -> Result<Surveyed, String> {
+    let model = &named(name, setup);
+    match jobs::survey(model, None, hang).await {
+        SurveyOutcome::Surveyed(it) => jobs::check_tokenizer(model, hang).await.map(|()| it),
+        SurveyOutcome::Failed { cause, .. } => Err(cause),
+        SurveyOutcome::Unchanged => unreachable!("no stamp was given"),
     }
+}
+
+fn named(name: &str, setup: &Setup) -> NamedSpec {
+    let (name, spec) = (name.into(), setup.spec.clone());
+    NamedSpec { name, spec }
 }
 
 /// A copy of the ledger after a fresh look at the local devices and at `remotes`.
@@ -98,6 +94,6 @@ pub async fn probed_ledger(
     supervisor: &Supervisor,
     remotes: Vec<String>,
 ) -> Result<Ledger, Rejection> {
-    supervisor.ask(Ask::Probe { remotes }).await?;
+    supervisor.ask(CoreRequest::Probe(remotes)).await?;
     supervisor.look(|core| core.ledger().clone()).await
 }

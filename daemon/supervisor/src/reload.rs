@@ -2,110 +2,94 @@
 
 use std::mem;
 
+use berth_api::Rejection;
 use berth_api::control::Reloaded;
+use berth_config::{Config, HostLimits, ModelConfig};
+use berth_core::{
+    AffectedModel, Core, CoreRequest, Event, Ledger, LoadCandidate, Reconfigured, Worker, WorkerId,
+    minimum_fits,
+};
 use berth_plan::{Margins, Survey};
 use berth_store::Store;
 use tokio::signal::unix::Signal;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::config_watch::Watch;
-use crate::handle::Supervisor;
-use crate::listeners::TcpListenerControl;
+use crate::handle::{ReplySender, Supervisor};
+use crate::listeners::Port;
 use crate::preview;
-use berth_api::Rejection;
-use berth_config::HostLimits;
-use berth_config::{Config, ModelConfig};
-use berth_core::{
-    Applicant, Ask, Core, Event, Ledger, Loaded, Reconfigured, Running, WorkerId, floor_fits,
-};
 
-type Caller = oneshot::Sender<Result<Applied, Rejection>>;
-
-/// A config that is in force, though models may still be on their way to it.
-#[derive(Default)]
-struct Applied {
-    report: Reloaded,
-    unsettled: Vec<String>,
-}
-
-#[derive(Clone)]
-pub struct Reloads {
-    orders: mpsc::UnboundedSender<Caller>,
-    supervisor: Supervisor,
-}
+/// Gets the outcome of a reload, and the changes of an earlier one that no caller was told of.
+pub type ReloadCaller = ReplySender<(Reconfigured, Vec<String>)>;
 
 pub struct Reloader {
     pub host: HostLimits,
-    pub port: TcpListenerControl,
+    pub port: Port,
     pub store: Store,
     pub supervisor: Supervisor,
 }
 
-impl Reloads {
-    /// Returns once every change has applied. Later reloads do not wait for that.
-    pub async fn reload(&self) -> Result<Reloaded, Rejection> {
-        let (caller, applied) = oneshot::channel();
-        self.orders.send(caller).map_err(|_| Rejection::Stopping)?;
-        let Applied {
-            mut report,
-            unsettled: models,
-        } = applied.await.map_err(|_| Rejection::Stopping)??;
-        let (reply, _) = self.supervisor.ask(Ask::Settle { models }).await?;
-        let outcomes = reply.outcomes();
-        let has_failed = outcomes.iter().any(Result::is_err);
-        let sentences = outcomes.into_iter().map(|(Ok(text) | Err(text))| text);
-        report.changes.extend(sentences);
-        if has_failed {
-            return Err(Rejection::Failed(format!(
-                "the config is in force, but not every model has followed it:\n{}",
-                report.changes.join("\n")
-            )));
-        }
-        Ok(report)
+/// Returns once every change has applied. Later reloads do not wait for that.
+pub async fn request(
+    reloads: &mpsc::UnboundedSender<ReloadCaller>,
+    supervisor: &Supervisor,
+) -> Result<Reloaded, Rejection> {
+    let (caller, outcome) = oneshot::channel();
+    reloads.send(caller).map_err(|_| Rejection::Stopping)?;
+    let (reconfigured, earlier) = outcome.await.map_err(|_| Rejection::Stopping)??;
+    let (mut changes, models) = (reconfigured.changes, reconfigured.pending_models);
+    let (reply, _) = supervisor.ask(CoreRequest::AwaitReload(models)).await?;
+    let outcomes = reply.outcomes();
+    let has_failed = outcomes.iter().any(Result::is_err);
+    changes.extend(outcomes.into_iter().map(|(Ok(text) | Err(text))| text));
+    if has_failed {
+        return Err(Rejection::Failed(format!(
+            "the config is in force, but not every model has followed it:\n{}",
+            changes.join("\n")
+        )));
     }
+    Ok(Reloaded { changes, earlier })
 }
 
 impl Reloader {
     /// Reloads whenever the files change, a hang-up arrives, or it is asked to.
-    pub fn start(self, mut watch: Watch, mut hang_ups: Signal) -> Reloads {
-        let (orders, mut inbox) = mpsc::unbounded_channel::<Caller>();
-        let supervisor = self.supervisor.clone();
-        tokio::spawn(async move {
-            // Whoever saves a file and then runs `ctl reload` is slower than the watch.
-            let mut untold = Vec::new();
-            loop {
-                let (caller, asked) = tokio::select! {
-                    Some(caller) = inbox.recv() => (Some(caller), true),
-                    _ = hang_ups.recv() => (None, true),
-                    () = watch.changed() => (None, false),
-                };
-                let mut outcome = match watch.read().await {
-                    Ok(config) => self.reload(config, asked).await,
-                    Err(error) => Err(Rejection::Failed(error.to_string())),
-                };
-                match &mut outcome {
-                    Ok(Applied { report, .. }) if caller.is_some() => {
-                        report.earlier = mem::take(&mut untold);
-                    }
-                    Ok(Applied { report, .. }) if report.changes.is_empty() => {}
-                    Ok(Applied { report, .. }) => untold = report.changes.clone(),
-                    Err(Rejection::Stopping) => {}
-                    Err(error) => {
-                        tracing::error!("the config is rejected: {error}");
-                        self.supervisor
-                            .tell(Event::ConfigRejected(error.to_string()));
-                    }
-                }
-                if let Some(caller) = caller {
-                    let _ = caller.send(outcome);
-                }
+    pub async fn run(
+        self,
+        mut watch: Watch,
+        mut hang_ups: Signal,
+        mut callers: mpsc::UnboundedReceiver<ReloadCaller>,
+    ) {
+        // Whoever saves a file and then runs `ctl reload` is slower than the watch.
+        let mut unreported = Vec::new();
+        loop {
+            let (caller, asked) = tokio::select! {
+                Some(caller) = callers.recv() => (Some(caller), true),
+                _ = hang_ups.recv() => (None, true),
+                () = watch.changed() => (None, false),
+            };
+            let outcome = match watch.read().await {
+                Ok(config) => self.reload(config, asked).await,
+                Err(error) => Err(Rejection::Failed(error.to_string())),
+            };
+            if let Err(error) = &outcome
+                && *error != Rejection::Stopping
+            {
+                tracing::error!("the config is rejected: {error}");
+                self.supervisor
+                    .tell(Event::ConfigRejected(error.to_string()));
             }
-        });
-        Reloads { orders, supervisor }
+            match (caller, outcome) {
+                (Some(caller), outcome) => {
+                    _ = caller.send(outcome.map(|done| (done, mem::take(&mut unreported))))
+                }
+                (None, Ok(done)) if !done.changes.is_empty() => unreported = done.changes,
+                (None, _) => {}
+            }
+        }
     }
 
     /// A reload that nobody `asked` for does nothing where the config has stayed the same.
-    async fn reload(&self, config: Config, asked: bool) -> Result<Applied, Rejection> {
+    async fn reload(&self, config: Config, asked: bool) -> Result<Reconfigured, Rejection> {
         self.supervisor.read_store(&self.store).await;
         let next = config.clone();
         let look = move |core: &Core| {
@@ -117,7 +101,7 @@ impl Reloader {
         };
         let (now, was_rejected, affected) = self.supervisor.look(look).await?;
         if !asked && !was_rejected && config == now {
-            return Ok(Applied::default());
+            return Ok(Reconfigured::default());
         }
         for (key, now, next) in [
             ("run_dir", &now.run_dir, &config.run_dir),
@@ -137,19 +121,14 @@ impl Reloader {
         if outcome.is_err() {
             self.port.apply(&now).await.map_err(Rejection::Failed)?;
         }
-        let Reconfigured { changes, unsettled } = outcome?;
-        let report = Reloaded {
-            changes,
-            earlier: Vec::new(),
-        };
-        Ok(Applied { report, unsettled })
+        outcome
     }
 
     /// The workers that would be started just the same. Fails if a model would no longer load.
     async fn unaffected(
         &self,
         config: &Config,
-        affected: Vec<Loaded>,
+        affected: Vec<AffectedModel>,
     ) -> Result<Vec<WorkerId>, Rejection> {
         let mut unaffected = Vec::new();
         if affected.is_empty() {
@@ -157,51 +136,39 @@ impl Reloader {
         }
         let remotes = affected
             .iter()
-            .flat_map(|loaded| loaded.next.setup.remotes())
+            .flat_map(|model| model.next.setup.remotes())
             .collect();
         let ledger = preview::probed_ledger(&self.supervisor, remotes).await?;
-        for loaded in affected {
-            match self.kept_workers(&loaded, config, &ledger).await {
-                Ok(workers) => unaffected.extend(workers),
-                Err(cause) => {
-                    return Err(Rejection::Failed(format!(
-                        "{} is loaded, and would no longer load: {cause}",
-                        loaded.name
-                    )));
-                }
-            }
+        for model in affected {
+            let (name, kept) = (&model.name, self.kept_workers(&model, config, &ledger));
+            let explain = |cause| format!("{name} is loaded, and would no longer load: {cause}");
+            unaffected.extend(kept.await.map_err(explain).map_err(Rejection::Failed)?);
         }
         Ok(unaffected)
     }
 
     async fn kept_workers(
         &self,
-        loaded: &Loaded,
+        model: &AffectedModel,
         config: &Config,
         ledger: &Ledger,
     ) -> Result<Vec<WorkerId>, String> {
-        let Loaded {
-            name,
-            next,
-            running,
-        } = loaded;
+        let AffectedModel { name, next, .. } = model;
         let (pin_cap, margins) = (self.host.pin_cap(config.pin_cap), &Margins::default());
         let place = |config: &ModelConfig, survey: &Survey| {
-            let applicant = Applicant {
+            let candidate = LoadCandidate {
                 name,
                 config,
                 survey,
                 pin_cap,
                 margins,
             };
-            applicant
-                .alone(ledger)
-                .map(|planned| planned.placement)
-                .map_err(|obstacle| obstacle.to_string())
+            let planned = candidate.alone(ledger).map_err(|error| error.to_string());
+            planned.map(|planned| planned.placement)
         };
-        let stays = |running: &&Running| {
+        let stays = |running: &&Worker| {
             if running.setup.spec != next.setup.spec
-                || ledger.is_overbooked(running.worker, &config.hardware)
+                || ledger.is_overbooked(running.id, &config.hardware)
             {
                 return false;
             }
@@ -212,16 +179,14 @@ impl Reloader {
                 setup: running.setup.clone(),
                 ..next.clone()
             };
-            after.as_ref() == Ok(&running.placement)
+            after.as_ref() == Ok(&running.planned.placement)
                 || (now.setup.policy == next.setup.policy && place(&now, &running.survey) == after)
         };
-        let kept: Vec<_> = running.iter().filter(stays).map(|it| it.worker).collect();
+        let kept: Vec<_> = model.running.iter().filter(stays).map(|it| it.id).collect();
         if kept.is_empty() {
-            let surveyed = preview::surveyed(name, &next.setup, config.limits.hang)
-                .await
-                .map_err(|rejection| rejection.to_string())?;
-            let floor = place(next, &surveyed.survey)?.pin.min;
-            floor_fits(name, floor, pin_cap, next.pinning.limit)?;
+            let surveyed = preview::surveyed(name, &next.setup, config.limits.hang).await?;
+            let minimum = place(next, &surveyed.survey)?.pin.min;
+            minimum_fits(name, minimum, pin_cap, next.pinning.limit)?;
         }
         Ok(kept)
     }

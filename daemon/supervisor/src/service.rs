@@ -4,10 +4,10 @@ use std::env;
 use std::time::Duration;
 
 use berth_api::{ModelState, Status};
+use berth_core::Core;
 use sd_notify::NotifyState;
 
 use crate::handle::Supervisor;
-use berth_core::Core;
 
 /// With these, a child could speak for the service.
 pub const VARIABLES: [&str; 5] = [

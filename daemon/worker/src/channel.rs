@@ -33,7 +33,7 @@ pub fn open() -> io::Result<(Inbox, Outbox)> {
 
 /// Ends the process without running exit handlers, since other threads
 /// may be inside the engine.
-fn vanish() -> ! {
+fn kill_self() -> ! {
     let _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL);
     std::process::abort()
 }
@@ -43,7 +43,7 @@ impl Inbox {
     pub fn receive<T: DeserializeOwned>(&mut self) -> T {
         let mut line = Vec::new();
         if !matches!(self.0.read_until(b'\n', &mut line), Ok(1..)) {
-            vanish();
+            kill_self();
         }
         serde_json::from_slice(&line).unwrap_or_else(|error| {
             // The error's text could quote a prompt.
@@ -51,7 +51,7 @@ impl Inbox {
                 "the supervisor sent a line that is wrong at column {}",
                 error.column()
             );
-            vanish()
+            kill_self()
         })
     }
 }
@@ -63,7 +63,7 @@ impl Outbox {
         line.push(b'\n');
         let _turn = self.turn.lock();
         if self.socket.as_ref().write_all(&line).is_err() {
-            vanish();
+            kill_self();
         }
     }
 
@@ -71,7 +71,7 @@ impl Outbox {
     pub fn report(&self, event: Event) {
         self.send(&event);
         if let Event::Failed(_) = event {
-            vanish();
+            kill_self();
         }
     }
 
@@ -80,7 +80,7 @@ impl Outbox {
         // A hang-up is reported unasked.
         let mut socket = [PollFd::new(self.socket.as_fd(), PollFlags::empty())];
         if poll(&mut socket, time.as_millis() as u16) == Ok(1) {
-            vanish();
+            kill_self();
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use berth_protocol::{Event, Job, JobReply};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 
 use crate::channel::{self, Outbox};
 use crate::{heartbeat, load, probe, pull, serve, survey};
-use berth_protocol::{Event, Job, Reply};
 
 pub fn run_child() -> ExitCode {
     // A terminal signals the whole process group, but it is for the supervisor to drain and stop us.
@@ -29,10 +29,10 @@ pub fn run_child() -> ExitCode {
         }
     };
     let job = inbox.receive();
-    let (beats, progress) = (outbox.clone(), Reply::<()>::Progress(()));
+    let (beats, progress) = (outbox.clone(), JobReply::<()>::Progress(()));
     match &job {
         Job::Survey(_) | Job::CheckTokenizer(_) => heartbeat::start(None, beats, Some(progress)),
-        Job::Check(_, placement) => heartbeat::start(Some(placement), beats, Some(progress)),
+        Job::DryRun(_, placement) => heartbeat::start(Some(placement), beats, Some(progress)),
         Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
         Job::Serve(load) => {
             let _ = prctl::set_name(c"berthd-worker");
@@ -43,9 +43,9 @@ pub fn run_child() -> ExitCode {
         Job::Probe { remote } => answer(&outbox, probe::probe(remote.as_deref())),
         Job::Survey(spec) => answer(&outbox, survey::survey(&spec)),
         Job::CheckTokenizer(spec) => answer(&outbox, load::check_tokenizer(&spec)),
-        Job::Check(spec, placement) => answer(&outbox, load::check(&spec, &placement)),
+        Job::DryRun(spec, placement) => answer(&outbox, load::check(&spec, &placement)),
         Job::Pull { state_dir, request } => {
-            let progress = |progress| outbox.send(&Reply::<(), _>::Progress(progress));
+            let progress = |progress| outbox.send(&JobReply::<(), _>::Progress(progress));
             answer(&outbox, pull::pull(&state_dir, &request, progress))
         }
         Job::Serve(load) => match serve::serve(&load, inbox, &outbox) {
@@ -59,9 +59,9 @@ pub fn run_child() -> ExitCode {
 }
 
 fn answer<T: Serialize, E: Display>(outbox: &Outbox, outcome: Result<T, E>) -> ExitCode {
-    let (reply, code): (Reply<T>, _) = match outcome {
-        Ok(value) => (Reply::Done(value), ExitCode::SUCCESS),
-        Err(error) => (Reply::Failed(error.to_string()), ExitCode::FAILURE),
+    let (reply, code): (JobReply<T>, _) = match outcome {
+        Ok(value) => (JobReply::Done(value), ExitCode::SUCCESS),
+        Err(error) => (JobReply::Failed(error.to_string()), ExitCode::FAILURE),
     };
     outbox.send(&reply);
     code

@@ -1,3 +1,5 @@
+//! The default number of threads.
+
 use std::collections::BTreeSet;
 use std::{fs, io, thread};
 

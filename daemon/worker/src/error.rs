@@ -1,3 +1,5 @@
+//! The errors of a child's jobs.
+
 use berth_protocol::RequestError;
 
 /// Why a model could not be loaded or go on, or a device not be lent.

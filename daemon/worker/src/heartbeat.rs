@@ -1,15 +1,14 @@
 //! Signs of life for the supervisor, which ends a child that falls silent.
 //!
 //! That a thread runs proves nothing, as a driver spins while it waits for a card that has hung.
-//! So a pulse needs work that has been finished, or nothing to do.
+//! So a heartbeat needs work that has been finished, or nothing to do.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::{fs, io, thread};
 
 use berth_plan::{DeviceAddress, Placement};
-use nix::sys::resource::{UsageWho, getrusage};
-
 use berth_protocol::HEARTBEAT_INTERVAL;
+use nix::sys::resource::{UsageWho, getrusage};
 use serde::Serialize;
 
 use crate::channel::Outbox;
@@ -19,7 +18,7 @@ pub struct Activity(AtomicU64);
 
 /// The main thread, which loads the model and runs its steps.
 pub static ENGINE: Activity = Activity(AtomicU64::new(1));
-pub static INTAKE: Activity = Activity(AtomicU64::new(0));
+pub static PREPARER: Activity = Activity(AtomicU64::new(0));
 static IS_LOADED: AtomicBool = AtomicBool::new(false);
 
 impl Activity {
@@ -40,12 +39,6 @@ pub fn mark_loaded() {
     IS_LOADED.store(true, Ordering::Relaxed);
 }
 
-/// A thread whose waking is no sign that the engine gets anywhere.
-pub fn spawn_named(name: &str, work: impl FnOnce() + Send + 'static) {
-    let spawned = thread::Builder::new().name(name.into()).spawn(work);
-    spawned.expect("the system has room for a thread");
-}
-
 /// Sends `beat` from a thread of its own, for as long as this process gets anywhere. The thread also
 /// ends the process once the supervisor has gone.
 pub fn start(
@@ -55,7 +48,9 @@ pub fn start(
 ) {
     let mut devices = placement.into_iter().flat_map(|it| &it.devices);
     let has_remote = devices.any(|device| matches!(device.address, DeviceAddress::Remote(_)));
-    spawn_named("heartbeat", move || {
+    // Its own name keeps it out of `engine_wakings`.
+    let thread = thread::Builder::new().name("heartbeat".into());
+    let spawned = thread.spawn(move || {
         let mut last = Signs::default();
         loop {
             outbox.watch(HEARTBEAT_INTERVAL);
@@ -66,12 +61,13 @@ pub fn start(
             }
         }
     });
+    spawned.expect("the system has room for a thread");
 }
 
 #[derive(Clone, Copy, Default)]
 struct Signs {
     engine: u64,
-    intake: u64,
+    preparer: u64,
     /// A sum of counts that rise during the engine's work.
     work: u64,
 }
@@ -88,7 +84,7 @@ impl Signs {
         let wakings = has_remote.then(engine_wakings).flatten().unwrap_or(0);
         Self {
             engine: ENGINE.changes(),
-            intake: INTAKE.changes(),
+            preparer: PREPARER.changes(),
             work: berth_ggml::progress() + paging as u64 + wakings,
         }
     }
@@ -96,7 +92,7 @@ impl Signs {
     fn shows_life_since(&self, last: &Self) -> bool {
         let is_free = |changes: u64, before| changes.is_multiple_of(2) || changes != before;
         (is_free(self.engine, last.engine) || self.work != last.work)
-            && is_free(self.intake, last.intake)
+            && is_free(self.preparer, last.preparer)
     }
 }
 
@@ -145,9 +141,9 @@ mod tests {
     #[test]
     fn one_busy_thread_does_not_hide_another_that_has_hung() {
         let lives = |last: [u64; 3], now: [u64; 3]| {
-            let [last, now] = [last, now].map(|[engine, intake, work]| Signs {
+            let [last, now] = [last, now].map(|[engine, preparer, work]| Signs {
                 engine,
-                intake,
+                preparer,
                 work,
             });
             now.shows_life_since(&last)

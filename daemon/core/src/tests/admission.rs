@@ -2,8 +2,8 @@
 
 use berth_api::ModelState;
 
-use super::world::{Chore, GIB, MIB, World, models};
-use crate::Ask;
+use super::world::{GIB, MIB, PendingWork, World, models};
+use crate::CoreRequest;
 
 const ON_THE_CARD: &str = "policies.card.dense = [\"cuda:0\"]\n";
 
@@ -40,9 +40,9 @@ fn a_tokenizer_is_checked_once_and_only_before_an_eviction() {
     assert_eq!(world.tokenizer_checks, 0);
 
     world.tokenizers_fail = true;
-    let ticket = world.request("big");
+    let caller = world.request("big");
     assert_eq!(
-        world.rejection(ticket),
+        world.rejection(caller),
         "big cannot load: its tokenizer is unknown"
     );
     assert_eq!(world.ready(), ["a", "b"]);
@@ -61,21 +61,19 @@ fn a_probe_runs_beside_the_survey_and_again_if_memory_is_freed_meanwhile() {
     world.settle();
     for (model, probes) in [("a", 1), ("b", 2)] {
         world.probes = 0;
-        let ticket = world.ask(Ask::Answer {
-            model: model.into(),
-        });
+        let caller = world.ask(CoreRequest::Answer(model.into()));
         assert!(matches!(
-            world.chores.make_contiguous(),
-            [Chore::Survey(..), Chore::Probe(_)]
+            world.pending.make_contiguous(),
+            [PendingWork::Survey(..), PendingWork::Probe(_)]
         ));
         world.finish(1);
         if model == "b" {
             world.leave(world.present[0]);
-            world.ask(Ask::Unload { model: "a".into() });
+            world.ask(CoreRequest::Unload("a".into()));
             world.finish(1);
         }
         world.settle();
-        assert_eq!((world.is_granted(ticket), world.probes), (true, probes));
+        assert_eq!((world.is_granted(caller), world.probes), (true, probes));
     }
 }
 
@@ -227,7 +225,7 @@ fn a_card_that_disappears_does_not_send_models_to_the_host_unannounced() {
 }
 
 #[test]
-fn a_pin_floor_that_cannot_be_met_fails_the_load() {
+fn a_minimum_lease_that_cannot_be_met_fails_the_load() {
     for (limit, setting) in [
         ("host.pin_cap = \"512K\"", "`pin_cap`"),
         (

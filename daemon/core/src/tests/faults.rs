@@ -3,19 +3,19 @@
 use berth_api::ModelState;
 
 use super::world::{World, models};
-use crate::{Ask, Event, Remembered, Report};
+use crate::{CoreRequest, Event, SavedModel, WorkerReport};
 
-fn remembered(world: &World) -> Vec<&str> {
-    world.remembered.iter().map(|it| it.name.as_str()).collect()
+fn saved(world: &World) -> Vec<&str> {
+    world.saved.iter().map(|it| it.name.as_str()).collect()
 }
 
 fn load(world: &mut World, model: &str, file: Option<&str>) {
-    let ticket = world.ask(Ask::Load {
+    let caller = world.ask(CoreRequest::Load {
         model: model.into(),
         file: file.map(Into::into),
     });
     world.settle();
-    world.leave(ticket);
+    world.leave(caller);
 }
 
 #[test]
@@ -30,12 +30,12 @@ fn a_dead_worker_frees_its_memory_and_comes_back_more_slowly_each_time() {
             let reason = world.model("a").reason.unwrap();
             assert_eq!(reason, "a stopped: its worker was killed");
         }
-        assert_eq!(remembered(&world), ["a"]);
+        assert_eq!(saved(&world), ["a"]);
         world.pass(1);
         assert_eq!(world.ready(), ["a"]);
     }
     // A worker that has answered starts the count afresh.
-    world.tell(Event::Worker(world.worker("a"), Report::Answered));
+    world.tell(Event::Worker(world.worker("a"), WorkerReport::Answered));
     world.kill(world.worker("a"));
     world.settle();
     assert_eq!(world.ready(), ["a"]);
@@ -66,7 +66,7 @@ fn those_who_wait_for_a_load_outlive_one_death_of_it() {
     let mut world = World::new(&models(&[("a", 100), ("b", 100)]));
     for (model, deaths) in [("a", 1), ("b", 2)] {
         let model = model.into();
-        let request = world.ask(Ask::Answer { model });
+        let request = world.ask(CoreRequest::Answer(model));
         for _ in 0..deaths {
             let loading = world.until_spawn();
             world.kill(loading);
@@ -94,13 +94,13 @@ fn a_model_keeps_trying_to_come_back_but_takes_no_room_from_others() {
     world.loads_fail = false;
     world.answer("b");
     world.pass(3600);
-    assert!(world.ready() == ["b"] && remembered(&world) == ["b"]);
+    assert!(world.ready() == ["b"] && saved(&world) == ["b"]);
 }
 
 #[test]
 fn a_process_that_cannot_be_killed_keeps_its_memory_and_holds_nobody_up() {
     let mut world = World::new(&models(&[("a", 8000), ("small", 100)]));
-    let request = world.ask(Ask::Answer { model: "a".into() });
+    let request = world.ask(CoreRequest::Answer("a".into()));
     let stuck = world.until_spawn();
     world.wedge(stuck);
     world.answer("small");
@@ -126,25 +126,23 @@ fn what_was_loaded_returns_in_its_order() {
         load(&mut world, model, None);
     }
     load(&mut world, "200", Some("/200"));
-    world.ask(Ask::Unload {
-        model: "gone".into(),
-    });
+    world.ask(CoreRequest::Unload("gone".into()));
     world.pass(5);
     world.tell(Event::Stop);
     world.settle();
-    assert_eq!(remembered(&world), ["manual", "a", "200"]);
+    assert_eq!(saved(&world), ["manual", "a", "200"]);
 
-    let (mut stored, mut world) = (world.remembered, World::new(&config));
-    stored.push(Remembered {
+    let (mut stored, mut world) = (world.saved, World::new(&config));
+    stored.push(SavedModel {
         name: "unknown".into(),
         file: None,
     });
     world.tell(Event::Restore(stored));
-    // The newest chore first, as when a later survey is the quicker.
-    while !world.chores.is_empty() {
-        world.finish(world.chores.len() - 1);
+    // The newest work first, as when a later survey is the quicker.
+    while !world.pending.is_empty() {
+        world.finish(world.pending.len() - 1);
     }
     let order: Vec<_> = world.processes.values().map(|it| &it.model).collect();
     assert_eq!(order, ["manual", "a", "200"]);
-    assert_eq!(remembered(&world), ["manual", "a", "200"]);
+    assert_eq!(saved(&world), ["manual", "a", "200"]);
 }

@@ -1,17 +1,16 @@
 //! Loading, unloading and stopping.
 
-use berth_api::ModelState;
+use berth_api::{ModelState, Rejection};
 
 use super::world::{MIB, World, models};
-use crate::{Ask, Event, Reply};
-use berth_api::Rejection;
+use crate::{CoreReply, CoreRequest, Event};
 
 fn one_model(settings: &str) -> String {
     models(&[("a", 100)]) + settings
 }
 
-fn load(model: &str) -> Ask {
-    Ask::Load {
+fn load(model: &str) -> CoreRequest {
+    CoreRequest::Load {
         model: model.into(),
         file: None,
     }
@@ -85,12 +84,12 @@ fn the_queue_is_bounded() {
 fn an_unload_is_done_only_when_the_worker_is_reaped() {
     let mut world = World::new(&one_model(""));
     let request = world.request("a");
-    let unload = world.ask(Ask::Unload { model: "a".into() });
+    let unload = world.ask(CoreRequest::Unload("a".into()));
     world.pass(60);
     world.leave(request);
     assert!(!world.replies.contains_key(&unload) && world.core.status().devices[0].booked > 0);
     world.settle();
-    assert_eq!(world.replies[&unload], Ok(Reply::Done));
+    assert_eq!(world.replies[&unload], Ok(CoreReply::Done));
 }
 
 #[test]
@@ -113,7 +112,7 @@ fn leases_follow_the_cap_and_the_models_in_place() {
             .to_string()
             .contains("b needs 1.0 MiB of pinned memory")
     );
-    world.ask(Ask::Unload { model: "a".into() });
+    world.ask(CoreRequest::Unload("a".into()));
     world.settle();
     assert_eq!((pinned(&world), world.spawned), ([0, 100], 2));
     assert_eq!(world.core.status().pin.peak, 400 * MIB);

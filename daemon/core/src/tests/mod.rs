@@ -1,7 +1,7 @@
 mod admission;
 mod faults;
-mod findings;
 mod lifecycle;
+mod mock_jobs;
 mod properties;
 mod reloading;
 mod world;

@@ -1,4 +1,4 @@
-//! Anything may happen in any order. [`World`] checks at each step that no card overflows, no lent
+//! Anything may happen in any order. [`World`] checks after each event that no card overflows, no lent
 //! device is shared, no busy worker is stopped and no more is locked than the cap.
 
 use proptest::prelude::*;
@@ -6,12 +6,12 @@ use proptest::sample::Index;
 
 use super::seeded;
 use super::world::{World, models};
-use crate::{Ask, Event};
+use crate::{CoreRequest, Event};
 
 const NAMES: [&str; 6] = ["a", "b", "c", "lent1", "lent2", "bad"];
 
 #[derive(Clone, Debug)]
-enum Step {
+enum Operation {
     Request(Index),
     Load(Index),
     Unload(Index),
@@ -19,7 +19,7 @@ enum Step {
     Finish(Index),
     Kill(Index),
     Wedge(Index),
-    Settle,
+    AwaitReload,
     Probe,
     Stall(u64),
     Cards(u32),
@@ -54,66 +54,64 @@ fn config(cap: u64, size: u64, frozen: bool, with_c: bool) -> String {
         )
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn operation() -> impl Strategy<Value = Operation> {
     let cap = prop_oneof![512..4096u64, 4096..900_000u64];
     let size = prop::sample::select(vec![1000, 4000, 9000, 14_000]);
     prop_oneof![
-        8 => any::<Index>().prop_map(Step::Request),
-        1 => any::<Index>().prop_map(Step::Load),
-        1 => any::<Index>().prop_map(Step::Unload),
-        6 => any::<Index>().prop_map(Step::Leave),
-        40 => any::<Index>().prop_map(Step::Finish),
-        1 => any::<Index>().prop_map(Step::Kill),
-        1 => any::<Index>().prop_map(Step::Wedge),
-        1 => Just(Step::Settle),
-        1 => Just(Step::Probe),
-        3 => (1..15u64).prop_map(Step::Stall),
-        1 => (1..3u32).prop_map(Step::Cards),
-        1 => prop::bool::weighted(0.2).prop_map(Step::LoadsFail),
-        1 => prop::bool::weighted(0.2).prop_map(Step::TokenizersFail),
+        8 => any::<Index>().prop_map(Operation::Request),
+        1 => any::<Index>().prop_map(Operation::Load),
+        1 => any::<Index>().prop_map(Operation::Unload),
+        6 => any::<Index>().prop_map(Operation::Leave),
+        40 => any::<Index>().prop_map(Operation::Finish),
+        1 => any::<Index>().prop_map(Operation::Kill),
+        1 => any::<Index>().prop_map(Operation::Wedge),
+        1 => Just(Operation::AwaitReload),
+        1 => Just(Operation::Probe),
+        3 => (1..15u64).prop_map(Operation::Stall),
+        1 => (1..3u32).prop_map(Operation::Cards),
+        1 => prop::bool::weighted(0.2).prop_map(Operation::LoadsFail),
+        1 => prop::bool::weighted(0.2).prop_map(Operation::TokenizersFail),
         2 => (cap, size, any::<bool>(), any::<bool>())
-            .prop_map(|(cap, size, frozen, with_c)| Step::Reconfigure { cap, size, frozen, with_c }),
+            .prop_map(|(cap, size, frozen, with_c)| Operation::Reconfigure { cap, size, frozen, with_c }),
     ]
 }
 
-fn take(world: &mut World, step: Step) {
+fn take(world: &mut World, operation: Operation) {
     let name = |index: Index| index.get(&NAMES).to_string();
     let workers: Vec<_> = world.processes.keys().copied().collect();
-    match step {
-        Step::Request(index) => _ = world.ask(Ask::Answer { model: name(index) }),
-        Step::Load(index) => {
-            _ = world.ask(Ask::Load {
+    match operation {
+        Operation::Request(index) => _ = world.ask(CoreRequest::Answer(name(index))),
+        Operation::Load(index) => {
+            _ = world.ask(CoreRequest::Load {
                 model: name(index),
                 file: None,
             })
         }
-        Step::Unload(index) => _ = world.ask(Ask::Unload { model: name(index) }),
-        Step::Leave(index) if !world.present.is_empty() => world.leave(*index.get(&world.present)),
-        Step::Finish(index) if !world.chores.is_empty() => {
-            world.finish(index.index(world.chores.len()))
+        Operation::Unload(index) => _ = world.ask(CoreRequest::Unload(name(index))),
+        Operation::Leave(index) if !world.present.is_empty() => {
+            world.leave(*index.get(&world.present))
         }
-        Step::Kill(index) if !workers.is_empty() => world.kill(*index.get(&workers)),
-        Step::Wedge(index) if !workers.is_empty() => world.wedge(*index.get(&workers)),
-        Step::Settle => {
-            let models = world.core.unsettled();
-            world.ask(Ask::Settle { models });
+        Operation::Finish(index) if !world.pending.is_empty() => {
+            world.finish(index.index(world.pending.len()))
         }
-        Step::Probe => {
-            _ = world.ask(Ask::Probe {
-                remotes: vec!["127.0.0.1:1".into()],
-            })
+        Operation::Kill(index) if !workers.is_empty() => world.kill(*index.get(&workers)),
+        Operation::Wedge(index) if !workers.is_empty() => world.wedge(*index.get(&workers)),
+        Operation::AwaitReload => {
+            let models = world.core.pending_models();
+            world.ask(CoreRequest::AwaitReload(models));
         }
-        Step::Stall(seconds) => world.stall(seconds),
-        Step::Cards(cards) => world.cards = cards,
-        Step::LoadsFail(fail) => world.loads_fail = fail,
-        Step::TokenizersFail(fail) => world.tokenizers_fail = fail,
-        Step::Reconfigure {
+        Operation::Probe => _ = world.ask(CoreRequest::Probe(vec!["127.0.0.1:1".into()])),
+        Operation::Stall(seconds) => world.stall(seconds),
+        Operation::Cards(cards) => world.cards = cards,
+        Operation::LoadsFail(fail) => world.loads_fail = fail,
+        Operation::TokenizersFail(fail) => world.tokenizers_fail = fail,
+        Operation::Reconfigure {
             cap,
             size,
             frozen,
             with_c,
         } => _ = world.reconfigure(&config(cap, size, frozen, with_c)),
-        Step::Leave(_) | Step::Finish(_) | Step::Kill(_) | Step::Wedge(_) => {}
+        Operation::Leave(_) | Operation::Finish(_) | Operation::Kill(_) | Operation::Wedge(_) => {}
     }
 }
 
@@ -121,16 +119,16 @@ proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn nobody_starves_and_nothing_leaks(steps in prop::collection::vec(step(), 0..300)) {
+    fn nobody_starves_and_nothing_leaks(operations in prop::collection::vec(operation(), 0..300)) {
         let mut world = World::new(&config(400_000, 4000, false, true));
-        steps.into_iter().for_each(|step| take(&mut world, step));
+        operations.into_iter().for_each(|operation| take(&mut world, operation));
 
         // Those who have had their reply leave, and so the others must get theirs.
         for _ in 0..2 * NAMES.len() {
             world.pass(11);
-            for ticket in world.present.clone() {
-                if world.replies.contains_key(&ticket) {
-                    world.leave(ticket);
+            for caller in world.present.clone() {
+                if world.replies.contains_key(&caller) {
+                    world.leave(caller);
                 }
             }
         }
@@ -147,20 +145,20 @@ proptest! {
         _ = world.reconfigure(&config(400_000, 1000, false, true));
         world.pass(200);
         for model in world.core.models.values() {
-            prop_assert!(model.workers.len() <= 1 && !model.lags(), "{}", model.name);
+            prop_assert!(model.workers.len() <= 1 && !model.serves_old_settings(), "{}", model.name);
         }
     }
 
     #[test]
-    fn a_stop_at_any_point_ends_every_worker(steps in prop::collection::vec(step(), 0..100)) {
+    fn a_stop_at_any_point_ends_every_worker(operations in prop::collection::vec(operation(), 0..100)) {
         let mut world = World::new(&config(400_000, 4000, false, true));
-        steps.into_iter().for_each(|step| take(&mut world, step));
+        operations.into_iter().for_each(|operation| take(&mut world, operation));
         world.tell(Event::Stop);
         world.pass(30);
         prop_assert!(world.core.is_finished());
         world.free_stuck();
         prop_assert!(world.processes.is_empty());
         prop_assert_eq!(world.core.ledger().workers(), []);
-        prop_assert!(world.present.iter().all(|ticket| world.replies.contains_key(ticket)));
+        prop_assert!(world.present.iter().all(|caller| world.replies.contains_key(caller)));
     }
 }

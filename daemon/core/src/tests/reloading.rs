@@ -3,20 +3,20 @@
 use berth_api::ModelState;
 
 use super::world::{MIB, World, models, parse};
-use crate::{Ask, Reply, Ticket};
+use crate::{CallerId, CoreReply, CoreRequest};
 
 const EDIT: &str = "models.a.threads = 1\n";
 
-/// Reconfigures as `ctl reload` does. The ticket gets its reply once the changes have applied.
-fn reload(world: &mut World, config: &str) -> Ticket {
-    let models = world.reconfigure(config).unwrap().unsettled;
-    world.ask(Ask::Settle { models })
+/// Reconfigures as `ctl reload` does. The caller gets its reply once the changes have applied.
+fn reload(world: &mut World, config: &str) -> CallerId {
+    let models = world.reconfigure(config).unwrap().pending_models;
+    world.ask(CoreRequest::AwaitReload(models))
 }
 
 #[track_caller]
-fn outcomes(world: &World, ticket: Ticket) -> Vec<Result<&str, &str>> {
-    let Ok(Reply::Settled(outcomes)) = &world.replies[&ticket] else {
-        panic!("{:?}", world.replies[&ticket]);
+fn outcomes(world: &World, caller: CallerId) -> Vec<Result<&str, &str>> {
+    let Ok(CoreReply::Reloaded(outcomes)) = &world.replies[&caller] else {
+        panic!("{:?}", world.replies[&caller]);
     };
     let outcomes = outcomes.iter();
     outcomes
@@ -32,13 +32,13 @@ fn the_old_worker_serves_until_the_new_one_beside_it_is_ready() {
     let (running, old, other) = (world.request("a"), world.worker("a"), world.worker("b"));
     let reload = reload(&mut world, &(config + EDIT));
     let new = world.until_spawn();
-    let during = world.ask(Ask::Answer { model: "a".into() });
-    assert_eq!(world.replies[&during], Ok(Reply::Granted(old)));
+    let during = world.ask(CoreRequest::Answer("a".into()));
+    assert_eq!(world.replies[&during], Ok(CoreReply::Granted(old)));
     assert!(!world.replies.contains_key(&reload));
 
     world.settle();
     let after = world.request("a");
-    assert_eq!(world.replies[&after], Ok(Reply::Granted(new)));
+    assert_eq!(world.replies[&after], Ok(CoreReply::Granted(new)));
     assert_eq!(
         outcomes(&world, reload),
         [Ok("a is ready. Its old worker is finishing its requests.")]
@@ -62,7 +62,7 @@ fn without_room_the_old_worker_drains_at_once_and_others_stay() {
     let waiting = world.request("a");
     world.pass(600);
     assert!(!world.replies.contains_key(&waiting) && !world.replies.contains_key(&reload));
-    assert_eq!(world.remembered.len(), 2);
+    assert_eq!(world.saved.len(), 2);
     world.leave(running);
     world.settle();
     assert!(world.is_granted(waiting));
@@ -144,7 +144,7 @@ fn two_workers_of_one_model_share_its_pin_limit() {
     let running = world.request("a");
     world.reconfigure(&(config + EDIT)).unwrap();
     let locked = |world: &World| world.processes.values().map(|it| it.locked).sum::<u64>();
-    while !world.chores.is_empty() {
+    while !world.pending.is_empty() {
         world.finish(0);
         assert!(locked(&world) <= 50 * MIB);
     }

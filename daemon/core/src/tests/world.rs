@@ -1,23 +1,22 @@
-//! Plays the core's surroundings: devices, children and time. At every step it checks what must
+//! Plays the core's surroundings: devices, children and time. After every event it checks what must
 //! always hold.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use berth_api::{ModelState, ModelStatus, PinnedBy, Rejection};
+use berth_config::{Config, HostLimits, Source};
 use berth_plan::{DeviceAddress, PinDemand, Placement, Usage};
-use berth_protocol::{Load, ModelSpec, PinStats};
+use berth_protocol::{Load, PinStats};
 
-use super::findings::{CARD_MEMORY, CONTEXT_BYTES};
+use super::mock_jobs::{CARD_MEMORY, CONTEXT_BYTES};
 use crate::model::Model;
 use crate::*;
-use berth_config::HostLimits;
-use berth_config::{Config, Source};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 /// Every worker would pin this much.
-const PIN_WANT: u64 = 300 * MIB;
+const MAXIMUM_LEASE: u64 = 300 * MIB;
 
 /// A config with these models. A file's name is its size in MiB.
 pub fn models(models: &[(&str, u64)]) -> String {
@@ -46,24 +45,24 @@ pub struct World {
     pub tokenizer_checks: usize,
     pub probes: usize,
     /// What the core has asked for and is not yet done.
-    pub chores: VecDeque<Chore>,
+    pub pending: VecDeque<PendingWork>,
     pub processes: BTreeMap<WorkerId, Process>,
     pub spawned: usize,
     /// What a restart would find on disk.
-    pub remembered: Vec<Remembered>,
-    pub replies: BTreeMap<Ticket, Result<Reply, Rejection>>,
+    pub saved: Vec<SavedModel>,
+    pub replies: BTreeMap<CallerId, Result<CoreReply, Rejection>>,
     /// The callers who have not left.
-    pub present: Vec<Ticket>,
-    tickets: u64,
+    pub present: Vec<CallerId>,
+    next_caller: u64,
     /// The most that may be locked: the cap, or an earlier one until the workers have caught up.
     lock_limit: u64,
 }
 
-pub enum Chore {
-    Survey(String, ModelSpec, Option<FileStamp>),
-    CheckTokenizer(String, FileStamp),
+pub enum PendingWork {
+    Survey(NamedSpec, Option<FileStamp>),
+    CheckTokenizer(NamedSpec, FileStamp),
     Probe(Vec<String>),
-    Check(Usage),
+    DryRun(Usage),
     /// The worker does the next thing that it was told.
     Run(WorkerId),
 }
@@ -74,10 +73,10 @@ pub struct Process {
     pub usage: Usage,
     pub locked: u64,
     is_stuck: bool,
-    orders: VecDeque<Order>,
+    commands: VecDeque<Command>,
 }
 
-enum Order {
+enum Command {
     Load,
     Update(u64),
     Stop,
@@ -99,13 +98,13 @@ impl World {
             tokenizers_fail: false,
             tokenizer_checks: 0,
             probes: 0,
-            chores: VecDeque::new(),
+            pending: VecDeque::new(),
             processes: BTreeMap::new(),
             spawned: 0,
-            remembered: Vec::new(),
+            saved: Vec::new(),
             replies: BTreeMap::new(),
             present: Vec::new(),
-            tickets: 0,
+            next_caller: 0,
         };
         world.tell(Event::Tick);
         world
@@ -121,7 +120,7 @@ impl World {
         if self
             .processes
             .values()
-            .all(|process| process.orders.is_empty())
+            .all(|process| process.commands.is_empty())
             && locked <= self.core.pin_cap()
         {
             self.lock_limit = self.core.pin_cap();
@@ -133,35 +132,33 @@ impl World {
         );
     }
 
-    pub fn ask(&mut self, ask: Ask) -> Ticket {
-        self.tickets += 1;
-        let ticket = Ticket(self.tickets);
-        self.present.push(ticket);
-        self.tell(Event::Ask(ticket, ask));
-        ticket
+    pub fn ask(&mut self, request: CoreRequest) -> CallerId {
+        self.next_caller += 1;
+        let caller = CallerId(self.next_caller);
+        self.present.push(caller);
+        self.tell(Event::Request(caller, request));
+        caller
     }
 
     /// A request that holds its model until it leaves. Everything that needs no waiting is done.
-    pub fn request(&mut self, model: &str) -> Ticket {
-        let ticket = self.ask(Ask::Answer {
-            model: model.into(),
-        });
+    pub fn request(&mut self, model: &str) -> CallerId {
+        let caller = self.ask(CoreRequest::Answer(model.into()));
         self.settle();
-        ticket
+        caller
     }
 
     /// A request that must be granted, and is over a second later.
     #[track_caller]
     pub fn answer(&mut self, model: &str) {
-        let ticket = self.request(model);
-        assert!(self.is_granted(ticket), "{:?}", self.replies.get(&ticket));
-        self.leave(ticket);
+        let caller = self.request(model);
+        assert!(self.is_granted(caller), "{:?}", self.replies.get(&caller));
+        self.leave(caller);
         self.pass(1);
     }
 
-    pub fn leave(&mut self, ticket: Ticket) {
-        self.present.retain(|&other| other != ticket);
-        self.tell(Event::Leave(ticket));
+    pub fn leave(&mut self, caller: CallerId) {
+        self.present.retain(|&other| other != caller);
+        self.tell(Event::Leave(caller));
     }
 
     pub fn reconfigure(&mut self, config: &str) -> Result<Reconfigured, Rejection> {
@@ -170,13 +167,13 @@ impl World {
         outcome
     }
 
-    pub fn is_granted(&self, ticket: Ticket) -> bool {
-        matches!(self.replies.get(&ticket), Some(Ok(Reply::Granted(_))))
+    pub fn is_granted(&self, caller: CallerId) -> bool {
+        matches!(self.replies.get(&caller), Some(Ok(CoreReply::Granted(_))))
     }
 
     #[track_caller]
-    pub fn rejection(&self, ticket: Ticket) -> String {
-        self.replies[&ticket].as_ref().unwrap_err().to_string()
+    pub fn rejection(&self, caller: CallerId) -> String {
+        self.replies[&caller].as_ref().unwrap_err().to_string()
     }
 
     pub fn model(&self, name: &str) -> ModelStatus {
@@ -193,7 +190,7 @@ impl World {
 
     pub fn settle(&mut self) {
         for _ in 0..10_000 {
-            if self.chores.is_empty() {
+            if self.pending.is_empty() {
                 return;
             }
             self.finish(0);
@@ -217,7 +214,7 @@ impl World {
         self.now = end;
     }
 
-    /// Lets time pass while no chore gets done.
+    /// Lets time pass while no pending work gets done.
     pub fn stall(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
         self.tell(Event::Tick);
@@ -232,14 +229,17 @@ impl World {
         let cause = cause.into();
         self.tell(Event::Worker(
             id,
-            Report::Ended(Ending { cause, was_sudden }),
+            WorkerReport::Ended(WorkerExit { cause, was_sudden }),
         ));
     }
 
     /// The process stays, and does nothing more until it is killed again.
     pub fn wedge(&mut self, id: WorkerId) {
         if !std::mem::replace(&mut self.processes.get_mut(&id).unwrap().is_stuck, true) {
-            self.tell(Event::Worker(id, Report::Stuck("its worker hung".into())));
+            self.tell(Event::Worker(
+                id,
+                WorkerReport::Stuck("its worker hung".into()),
+            ));
         }
     }
 
@@ -262,7 +262,7 @@ impl World {
         workers[0]
     }
 
-    /// Does chores until one more worker has been started, which has then yet to load.
+    /// Does pending work until one more worker has been started, which has then yet to load.
     #[track_caller]
     pub fn until_spawn(&mut self) -> WorkerId {
         let before = self.spawned;
@@ -272,75 +272,64 @@ impl World {
         *self.processes.keys().last().unwrap()
     }
 
-    pub fn finish(&mut self, chore: usize) {
-        let event = match self.chores.remove(chore).unwrap() {
-            Chore::Survey(model, spec, unless) => Event::Surveyed {
-                model,
-                finding: self.survey(&spec, unless),
-                spec,
-            },
-            Chore::CheckTokenizer(model, stamp) => {
+    pub fn finish(&mut self, index: usize) {
+        let event = match self.pending.remove(index).unwrap() {
+            PendingWork::Survey(model, unless) => {
+                let outcome = self.survey(&model.spec, unless);
+                Event::Surveyed(model, outcome)
+            }
+            PendingWork::CheckTokenizer(model, stamp) => {
                 self.tokenizer_checks += 1;
                 let outcome = match self.tokenizers_fail {
                     true => Err("its tokenizer is unknown".into()),
                     false => Ok(()),
                 };
-                Event::TokenizerChecked {
-                    model,
-                    stamp,
-                    outcome,
-                }
+                Event::TokenizerChecked(model, stamp, outcome)
             }
-            Chore::Probe(remotes) => {
+            PendingWork::Probe(remotes) => {
                 self.probes += 1;
                 Event::Probed(self.probe(remotes))
             }
-            Chore::Check(usage) => Event::Checked(Ok(usage)),
-            Chore::Run(id) => return self.run(id),
+            PendingWork::DryRun(usage) => Event::DryRunEnded(Ok(usage)),
+            PendingWork::Run(id) => return self.run(id),
         };
         self.tell(event);
     }
 
     fn note(&mut self, action: Action) {
         match action {
-            Action::Reply(ticket, reply) => {
-                assert!(self.replies.insert(ticket, reply).is_none(), "two replies")
+            Action::Reply(caller, reply) => {
+                assert!(self.replies.insert(caller, reply).is_none(), "two replies")
             }
-            Action::Survey {
-                model,
-                spec,
-                unless,
-            } => self.chores.push_back(Chore::Survey(model, spec, unless)),
-            Action::CheckTokenizer { model, stamp, .. } => {
-                self.chores.push_back(Chore::CheckTokenizer(model, stamp))
+            Action::Survey(model, unless) => {
+                self.pending.push_back(PendingWork::Survey(model, unless))
             }
-            Action::Probe { remotes } => self.chores.push_back(Chore::Probe(remotes)),
-            Action::Check {
-                spec, placement, ..
-            } => self
-                .chores
-                .push_back(Chore::Check(self.usage(&spec.parts.main, &placement))),
+            Action::CheckTokenizer(model, stamp) => self
+                .pending
+                .push_back(PendingWork::CheckTokenizer(model, stamp)),
+            Action::Probe(remotes) => self.pending.push_back(PendingWork::Probe(remotes)),
+            Action::DryRun(NamedSpec { spec, .. }, placement) => self.pending.push_back(
+                PendingWork::DryRun(self.usage(&spec.parts.main, &placement)),
+            ),
             Action::Spawn {
                 worker,
                 model,
                 load,
                 ..
             } => self.spawn(worker, model, *load),
-            Action::Remember(models) => self.remembered = models,
-            Action::Update(id, live) => self.order(id, Order::Update(live.lease)),
-            Action::Stop {
-                worker, at_once, ..
-            } => {
+            Action::Save(models) => self.saved = models,
+            Action::Update(id, live) => self.command(id, Command::Update(live.lease)),
+            Action::Stop(worker, WorkerStop { at_once, .. }) => {
                 let holds_it =
-                    |ticket| self.replies.get(ticket) == Some(&Ok(Reply::Granted(worker)));
+                    |caller| self.replies.get(caller) == Some(&Ok(CoreReply::Granted(worker)));
                 assert!(
                     at_once || self.core.is_stopping() || !self.present.iter().any(holds_it),
                     "a busy worker is stopped"
                 );
                 if at_once {
-                    self.processes.get_mut(&worker).unwrap().orders.clear();
+                    self.processes.get_mut(&worker).unwrap().commands.clear();
                 }
-                self.order(worker, Order::Stop);
+                self.command(worker, Command::Stop);
             }
         }
     }
@@ -385,16 +374,20 @@ impl World {
                 usage,
                 locked: live.lease,
                 is_stuck: false,
-                orders: VecDeque::new(),
+                commands: VecDeque::new(),
             },
         );
         self.spawned += 1;
-        self.order(id, Order::Load);
+        self.command(id, Command::Load);
     }
 
-    fn order(&mut self, id: WorkerId, order: Order) {
-        self.processes.get_mut(&id).unwrap().orders.push_back(order);
-        self.chores.push_back(Chore::Run(id));
+    fn command(&mut self, id: WorkerId, command: Command) {
+        self.processes
+            .get_mut(&id)
+            .unwrap()
+            .commands
+            .push_back(command);
+        self.pending.push_back(PendingWork::Run(id));
     }
 
     fn run(&mut self, id: WorkerId) {
@@ -407,22 +400,27 @@ impl World {
                 ..PinnedBy::default()
             },
             demand: PinDemand {
-                max: PIN_WANT,
+                max: MAXIMUM_LEASE,
                 ..process.placement.pin
             },
             note: None,
         };
-        let report = match process.orders.pop_front() {
-            Some(Order::Load) if !self.loads_fail => {
+        let report = match process.commands.pop_front() {
+            Some(Command::Load) if !self.loads_fail => {
                 let (pins, usage) = (stats(process), process.usage.clone());
-                self.tell(Event::Worker(id, Report::Pins(pins)));
-                Report::Ready(usage)
+                self.tell(Event::Worker(
+                    id,
+                    WorkerReport::Sent(berth_protocol::Event::Pins(pins)),
+                ));
+                WorkerReport::Sent(berth_protocol::Event::Ready(usage))
             }
-            Some(Order::Update(lease)) => {
+            Some(Command::Update(lease)) => {
                 process.locked = lease;
-                Report::Updated(stats(process))
+                WorkerReport::Sent(berth_protocol::Event::Updated(stats(process)))
             }
-            Some(Order::Load | Order::Stop) => return self.end(id, "its worker gave up", false),
+            Some(Command::Load | Command::Stop) => {
+                return self.end(id, "its worker gave up", false);
+            }
             None => return,
         };
         self.tell(Event::Worker(id, report));

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_config::RequestDefaults;
-use berth_core::{Ending, Report, WorkerId};
+use berth_core::{WorkerExit, WorkerId, WorkerReport, WorkerStop};
 use berth_protocol::{Answer, Command, Counts, Event, Job, LiveSettings, Load, RequestError};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::process::{Child, EXIT_WAIT, STUCK_AFTER};
-use super::watchdog::Silence;
+use super::watchdog::Watchdog;
 use crate::handle::Supervisor;
 use crate::metrics::ModelMeters;
 use crate::pending::PendingRequest;
@@ -25,15 +25,16 @@ pub struct WorkerHandle {
     supervisor: Supervisor,
 }
 
-enum Outgoing {
+pub enum Outgoing {
     Start(PendingRequest, Arc<RequestDefaults>),
+    /// Cancels the requests whose clients have left.
     CancelClosed,
     Update(LiveSettings),
-    Stop { cause: String, at_once: bool },
+    Stop(WorkerStop),
 }
 
 impl WorkerHandle {
-    /// The core hears of everything but answers, and last of all [`Report::Ended`].
+    /// The core hears of everything but answers, and last of all [`WorkerReport::Ended`].
     pub fn spawn(id: WorkerId, model: &str, load: Box<Load>, supervisor: &Supervisor) -> Self {
         let (inbox, outgoing) = mpsc::unbounded_channel();
         let connection = WorkerConnection {
@@ -44,16 +45,16 @@ impl WorkerHandle {
             requests: BTreeMap::new(),
             next_request: 0,
             unread: Vec::new(),
-            silence: Silence::new(),
+            watchdog: Watchdog::new(),
             counts: Counts::default(),
             has_answered: false,
-            ending: None,
-            was_dismissed: false,
+            exit: None,
+            was_stopped: false,
             kill_at: None,
         };
         match Child::spawn(&Job::Serve(load), Some(model)) {
             Ok(child) => drop(tokio::spawn(connection.run(child))),
-            Err(error) => connection.report(Report::Ended(Ending {
+            Err(error) => connection.report(WorkerReport::Ended(WorkerExit {
                 cause: format!("cannot start a worker: {error}"),
                 was_sudden: false,
             })),
@@ -62,26 +63,7 @@ impl WorkerHandle {
         Self { inbox, supervisor }
     }
 
-    pub fn start(&self, request: PendingRequest, defaults: Arc<RequestDefaults>) {
-        self.send(Outgoing::Start(request, defaults));
-    }
-
-    /// Cancels the requests whose clients have left.
-    pub fn cancel_closed(&self) {
-        self.send(Outgoing::CancelClosed);
-    }
-
-    pub fn update(&self, live: LiveSettings) {
-        self.send(Outgoing::Update(live));
-    }
-
-    /// Requests that are still running fail with `cause`. A worker that is stopped `at_once` does
-    /// not save its heat.
-    pub fn stop(&self, cause: String, at_once: bool) {
-        self.send(Outgoing::Stop { cause, at_once });
-    }
-
-    fn send(&self, message: Outgoing) {
+    pub fn send(&self, message: Outgoing) {
         if let Err(mpsc::error::SendError(Outgoing::Start(request, _))) = self.inbox.send(message) {
             self.supervisor.retry(request, "its worker has ended");
         }
@@ -97,19 +79,19 @@ struct WorkerConnection {
     next_request: u64,
     /// The worker reads its requests in the order in which they were sent.
     unread: Vec<u64>,
-    silence: Silence,
+    watchdog: Watchdog,
     counts: Counts,
     has_answered: bool,
     /// Why the worker ends, where that is known before it does.
-    ending: Option<Ending>,
-    was_dismissed: bool,
+    exit: Option<WorkerExit>,
+    was_stopped: bool,
     kill_at: Option<Instant>,
 }
 
 impl WorkerConnection {
     async fn run(mut self, mut child: Child) {
         if let Some(pid) = child.pid() {
-            self.report(Report::Started { pid });
+            self.report(WorkerReport::Started(pid));
         }
         loop {
             let kill_at = self.kill_at;
@@ -119,7 +101,7 @@ impl WorkerConnection {
                     Some(event) => self.receive(event),
                     None => break,
                 },
-                limit = self.silence.outlasts(|| self.supervisor.hang_limit()), if kill_at.is_none() => {
+                limit = self.watchdog.expired(|| self.supervisor.hang_limit()), if kill_at.is_none() => {
                     let cause = format!(
                         "its worker made no progress for {}, and was killed. A device or a disk has \
                          hung, or `limits.hang` is too short",
@@ -136,23 +118,23 @@ impl WorkerConnection {
 
         let mut reaping = pin!(child.reap());
         let reaped = timeout(STUCK_AFTER, &mut reaping).await.ok();
-        let ending = self.ending.take().unwrap_or_else(|| Ending {
+        let exit = self.exit.take().unwrap_or_else(|| WorkerExit {
             cause: format!("its worker {}", reaped.as_deref().unwrap_or("fell silent")),
             was_sudden: true,
         });
-        if !self.was_dismissed {
+        if !self.was_stopped {
             self.meters.worker_failures.inc();
         }
-        let cause = ending.cause.clone();
+        let cause = exit.cause.clone();
         // The core hears first, so that a request that tries again is not sent to this worker.
         if reaped.is_some() {
-            self.report(Report::Ended(ending));
+            self.report(WorkerReport::Ended(exit));
             self.hand_back(&cause).await;
         } else {
-            self.report(Report::Stuck(cause.clone()));
+            self.report(WorkerReport::Stuck(cause.clone()));
             self.hand_back(&cause).await;
             reaping.await;
-            self.report(Report::Ended(ending));
+            self.report(WorkerReport::Ended(exit));
         }
     }
 
@@ -176,12 +158,12 @@ impl WorkerConnection {
         }
     }
 
-    fn report(&self, report: Report) {
+    fn report(&self, report: WorkerReport) {
         (self.supervisor).tell(berth_core::Event::Worker(self.id, report));
     }
 
     fn expect_end(&mut self, cause: String, was_sudden: bool, within: Duration) {
-        self.ending.get_or_insert(Ending { cause, was_sudden });
+        self.exit.get_or_insert(WorkerExit { cause, was_sudden });
         self.kill_at = Some(Instant::now() + within);
     }
 
@@ -206,8 +188,8 @@ impl WorkerConnection {
                 closed.for_each(|(id, _)| send(Command::Cancel { id }));
             }
             Outgoing::Update(live) => send(Command::Update(live)),
-            Outgoing::Stop { cause, at_once } => {
-                self.was_dismissed = self.ending.is_none();
+            Outgoing::Stop(WorkerStop { cause, at_once }) => {
+                self.was_stopped = self.exit.is_none();
                 let within = if at_once { Duration::ZERO } else { EXIT_WAIT };
                 self.expect_end(cause, false, within);
                 send(Command::Stop);
@@ -217,18 +199,14 @@ impl WorkerConnection {
 
     fn receive(&mut self, event: Event) {
         match event {
-            Event::Heartbeat => self.silence.end(),
-            Event::Loading(share) => self.report(Report::Loading(share)),
-            Event::Ready(usage) => self.report(Report::Ready(usage)),
-            Event::Pins(pins) => self.report(Report::Pins(pins)),
-            Event::Updated(pins) => self.report(Report::Updated(pins)),
+            Event::Heartbeat => self.watchdog.reset(),
             Event::Counts(counts) => {
                 self.meters
                     .count(mem::replace(&mut self.counts, counts), counts);
-                self.report(Report::Counts(counts));
+                self.report(WorkerReport::Sent(event));
             }
             Event::Failed(cause) => {
-                self.ending = None;
+                self.exit = None;
                 self.expect_end(cause, false, EXIT_WAIT);
             }
             Event::Began { id } => {
@@ -238,6 +216,7 @@ impl WorkerConnection {
                 }
             }
             Event::Answer { id, answer } => self.answer(id, answer),
+            event => self.report(WorkerReport::Sent(event)),
         }
     }
 
@@ -251,7 +230,7 @@ impl WorkerConnection {
         };
         let has_run = matches!(answer, Ok(Answer::Done { .. })) && request.task.is_none();
         if has_run && !mem::replace(&mut self.has_answered, true) {
-            self.report(Report::Answered);
+            self.report(WorkerReport::Answered);
         }
         if matches!(answer, Ok(Answer::Accepted { .. } | Answer::Delta { .. })) {
             self.requests.entry(id).and_modify(|it| it.answer(answer));

@@ -5,4 +5,4 @@ pub mod jobs;
 mod process;
 mod watchdog;
 
-pub use connection::WorkerHandle;
+pub use connection::{Outgoing, WorkerHandle};

@@ -124,13 +124,13 @@ impl Child {
         if timeout(EXIT_WAIT, process.wait()).await.is_err() {
             let _ = process.start_kill();
         }
-        let ending = match process.wait().await {
+        let exit = match process.wait().await {
             Ok(status) => describe(status),
             Err(error) => format!("was lost ({error})"),
         };
         match timeout(Duration::from_secs(1), last_error).await {
-            Ok(Ok(error)) if !error.is_empty() => format!("{ending}. Its last error: {error}"),
-            _ => ending,
+            Ok(Ok(error)) if !error.is_empty() => format!("{exit}. Its last error: {error}"),
+            _ => exit,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Measures how long a child has given no sign of life.
+//! Notices that a child has sent no heartbeat for too long.
 
 use std::time::Duration;
 
@@ -6,30 +6,30 @@ use berth_protocol::HEARTBEAT_INTERVAL;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 /// Counts ticks, so that a time in which the supervisor itself stood still does not count.
-pub struct Silence {
+pub struct Watchdog {
     ticks: Interval,
-    length: Duration,
+    silence: Duration,
 }
 
-impl Silence {
+impl Watchdog {
     pub fn new() -> Self {
         let mut ticks = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             ticks,
-            length: Duration::ZERO,
+            silence: Duration::ZERO,
         }
     }
 
-    pub fn end(&mut self) {
-        self.length = Duration::ZERO;
+    pub fn reset(&mut self) {
+        self.silence = Duration::ZERO;
     }
 
     /// Returns the limit once the silence is longer. Safe to cancel.
-    pub async fn outlasts(&mut self, limit: impl Fn() -> Duration) -> Duration {
-        while self.length <= limit() {
+    pub async fn expired(&mut self, limit: impl Fn() -> Duration) -> Duration {
+        while self.silence <= limit() {
             self.ticks.tick().await;
-            self.length += HEARTBEAT_INTERVAL;
+            self.silence += HEARTBEAT_INTERVAL;
         }
         limit()
     }

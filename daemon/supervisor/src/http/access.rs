@@ -11,10 +11,10 @@ use axum::response::{IntoResponse, Response};
 use berth_translations::ApiError;
 
 use super::{App, body};
-use crate::listeners::OneTooMany;
+use crate::listeners::OverLimit;
 
-pub async fn refuse_crowd(request: Request, next: Next) -> Result<Response, ApiError> {
-    let Some(OneTooMany { limit }) = request.extensions().get() else {
+pub async fn refuse_over_limit(request: Request, next: Next) -> Result<Response, ApiError> {
+    let Some(OverLimit { limit }) = request.extensions().get() else {
         return Ok(next.run(request).await);
     };
     let message = format!("{limit} connections are open already. Try again later");
@@ -47,7 +47,7 @@ fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
         .chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
 }
 
-/// For chat apps that run in a browser. Any page may ask, since none gets in without the key.
+/// For chat apps that run in a browser. Any page may request, since none gets in without the key.
 pub async fn admit_browsers(request: Request, next: Next) -> Response {
     let mut response = match request.headers().get(ACCESS_CONTROL_REQUEST_HEADERS) {
         Some(asked) if request.method() == Method::OPTIONS => (

@@ -1,15 +1,16 @@
+//! The state that every route shares.
+
 use berth_store::Store;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::handle::Supervisor;
 use crate::listeners::ClientSettings;
-use crate::reload::Reloads;
+use crate::reload::ReloadCaller;
 
-/// What every route can reach.
 #[derive(Clone)]
 pub struct App {
     pub supervisor: Supervisor,
-    pub reloads: Reloads,
+    pub reloads: mpsc::UnboundedSender<ReloadCaller>,
     pub store: Store,
     pub clients: watch::Receiver<ClientSettings>,
 }

@@ -9,13 +9,13 @@ use axum::http::header::{CONTENT_LENGTH, EXPECT};
 use axum::middleware::Next;
 use axum::response::Response;
 use berth_api::size_text;
+use berth_translations::ApiError;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::App;
-use berth_translations::ApiError;
 
 /// Room for a prompt of over a million tokens.
 const LARGEST: usize = 8 << 20;

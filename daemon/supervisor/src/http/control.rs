@@ -12,7 +12,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use berth_api::control::{self, LoadProgress, ModelRef, Named, PlanRequest, Reloaded, Update};
-use berth_api::{DeviceStatus, ListedModel, ModelState, ModelStatus, Plan, Status};
+use berth_api::{DeviceStatus, ListedModel, ModelState, ModelStatus, Plan, Rejection, Status};
+use berth_config::{ModelConfig, context_length};
+use berth_core::{Core, CoreRequest};
+use berth_translations::ApiError;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tokio::sync::mpsc;
@@ -21,11 +24,7 @@ use tokio::time::timeout;
 use super::App;
 use super::body::read_json;
 use crate::children::jobs;
-use crate::preview;
-use berth_api::Rejection;
-use berth_config::{ModelConfig, context_length};
-use berth_core::{Ask, Core};
-use berth_translations::ApiError;
+use crate::{preview, reload};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -81,7 +80,7 @@ async fn load(State(app): State<App>, request: Request) -> Result<Response, ApiE
                 .look(move |core| core.model_status(&name).unwrap_or_default())
                 .await
         };
-        let mut loading = pin!(app.supervisor.ask(Ask::Load {
+        let mut loading = pin!(app.supervisor.ask(CoreRequest::Load {
             model: name.clone(),
             file
         }));
@@ -92,7 +91,7 @@ async fn load(State(app): State<App>, request: Request) -> Result<Response, ApiE
             }
             let now = load_progress(status().await?);
             if shown.replace(now.clone()) != shown {
-                progress.send(now);
+                progress(now);
             }
         };
         let mut loaded = status().await?;
@@ -114,47 +113,38 @@ fn load_progress(status: ModelStatus) -> LoadProgress {
 }
 
 async fn unload(State(app): State<App>, request: Request) -> Result<Json<Named>, ApiError> {
-    let Target { name, file, config } = resolve(&app, read_json(request).await?).await?;
-    if let Some(file) = file.filter(|file| *file != config.setup.path()) {
+    let target = resolve(&app, read_json(request).await?).await?;
+    if let Some(file) = target.file.filter(|_| target.name_is_taken) {
         return Err(ApiError::new(
             StatusCode::NOT_FOUND,
             format!("{} is not loaded", file.display()),
         ));
     }
+    let name = target.name;
     app.supervisor
-        .ask(Ask::Unload {
-            model: name.clone(),
-        })
+        .ask(CoreRequest::Unload(name.clone()))
         .await?;
     Ok(Json(Named { name }))
 }
 
 async fn plan(State(app): State<App>, request: Request) -> Result<Json<Plan>, ApiError> {
     let request: PlanRequest = read_json(request).await?;
-    let Target {
-        name,
-        file,
-        mut config,
-    } = resolve(&app, request.model).await?;
-    if let Some(file) = file.filter(|file| *file != config.setup.path()) {
-        config = app
-            .supervisor
-            .look(|core| core.config().defaults_for(file))
-            .await?;
-    }
+    let target = resolve(&app, request.model).await?;
+    let (name, mut config) = (target.name, target.config);
     if let Some(context) = request.context {
         config.setup.spec.settings.context = context_length(context);
     }
+    let hang = app.supervisor.hang_limit();
     Ok(Json(match request.rig {
-        Some(rig) => {
-            preview::on_a_rig(&rig, &name, &config.setup, app.supervisor.hang_limit()).await?
-        }
+        Some(rig) => preview::on_a_rig(&rig, &name, &config.setup, hang)
+            .await
+            .map_err(Rejection::Failed)?,
         None => preview::on_this_machine(&app.supervisor, &name, &config).await?,
     }))
 }
 
 async fn reload(State(app): State<App>) -> Result<Json<Reloaded>, ApiError> {
-    Ok(Json(app.reloads.reload().await?))
+    Ok(Json(reload::request(&app.reloads, &app.supervisor).await?))
 }
 
 /// What an operator means by a model.
@@ -162,7 +152,9 @@ struct Target {
     name: String,
     /// Where it was given by its path.
     file: Option<PathBuf>,
-    /// Of the model that has this name, which may be another file's; else the defaults.
+    /// The model that has this name is another file.
+    name_is_taken: bool,
+    /// The defaults, for a file that is no model yet.
     config: ModelConfig,
 }
 
@@ -174,26 +166,20 @@ async fn resolve(app: &App, ModelRef { model, folder }: ModelRef) -> Result<Targ
         .components()
         .collect();
     let is_path = model.contains('/') || model.to_lowercase().ends_with(".gguf") || path.is_file();
-    let model = app.supervisor.look(|core| core.real_name(model)).await?;
-    let find = move |core: &Core| match core.model_config(&model) {
-        Some(config) => Ok(Target {
-            config: config.clone(),
-            name: model,
-            file: None,
-        }),
-        None if is_path => {
-            let name = name_of(&path);
-            let config = core
-                .model_config(&name)
-                .cloned()
-                .unwrap_or_else(|| core.config().defaults_for(path.clone()));
-            Ok(Target {
-                name,
-                file: Some(path),
-                config,
-            })
-        }
-        None => Err(core.unknown(&model)),
+    let find = move |core: &Core| {
+        let (name, file) = match core.real_name(model) {
+            name if core.model_config(&name).is_some() => (name, None),
+            _ if is_path => (name_of(&path), Some(path.clone())),
+            name => return Err(core.unknown(&name)),
+        };
+        let known = core.model_config(&name);
+        let own = known.filter(|config| file.is_none() || config.setup.path() == path);
+        Ok(Target {
+            name_is_taken: known.is_some() && own.is_none(),
+            config: own.map_or_else(|| core.config().defaults_for(path), Clone::clone),
+            name,
+            file,
+        })
     };
     app.supervisor.look(find).await?
 }
@@ -211,24 +197,19 @@ fn name_of(path: &Path) -> String {
     name.replace(char::is_control, "_")
 }
 
-/// Reports on slow work to a caller who may not keep up, and then misses some reports.
-pub struct Progress<T, P>(mpsc::Sender<Update<T, P>>);
-
-impl<T, P> Progress<T, P> {
-    pub fn send(&self, progress: P) {
-        let _ = self.0.try_send(Update::Progress(progress));
-    }
-}
-
-/// Streams the progress and the outcome of `work`, which is dropped if the caller leaves.
-pub fn with_updates<T, P, F>(work: impl FnOnce(Progress<T, P>) -> F) -> Response
+/// Streams the progress and the outcome of `work`, which is dropped if the caller leaves. A caller
+/// who does not keep up misses some of the progress.
+pub fn with_updates<T, P, F>(work: impl FnOnce(Box<dyn Fn(P) + Send + Sync>) -> F) -> Response
 where
     T: Serialize + Send + 'static,
     P: Serialize + Send + 'static,
     F: Future<Output = Result<T, ApiError>> + Send + 'static,
 {
     let (updates, mut inbox) = mpsc::channel(64);
-    let work = work(Progress(updates.clone()));
+    let reports = updates.clone();
+    let work = work(Box::new(move |progress| {
+        _ = reports.try_send(Update::Progress(progress))
+    }));
     tokio::spawn(async move {
         let outcome = tokio::select! {
             outcome = work => outcome,

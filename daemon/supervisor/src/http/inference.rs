@@ -28,7 +28,7 @@ use super::body::read_json;
 use crate::handle::Answers;
 
 /// The longest that a stream stays silent, so that clients and proxies do not give up on it.
-const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -46,26 +46,26 @@ fn generation<W: ReplyWriter>(
     parse: fn(Fields) -> Result<GenerationRequest<W>, ApiError>,
 ) -> MethodRouter<App> {
     post(async move |State(app): State<App>, request: Request| {
-        let mut call = parse(Fields::new(read_json(request).await?)?)?;
-        let (choices, task) = (call.generation.choices, Task::Generate(call.generation));
-        let (prompt_tokens, mut answers) = app.supervisor.submit(call.model, task).await?;
+        let mut asked = parse(Fields::new(read_json(request).await?)?)?;
+        let (choices, task) = (asked.generation.choices, Task::Generate(asked.generation));
+        let (prompt_tokens, mut answers) = app.supervisor.submit(asked.model, task).await?;
         let mut transcript = Transcript::new(choices, prompt_tokens);
-        if call.stream {
+        if asked.stream {
             return Ok(stream_response(
-                SseStream::new(call.writer, transcript),
+                SseStream::new(asked.writer, transcript),
                 answers,
             ));
         }
         while let Some(answer) = answers.next().await? {
             transcript.add(answer, |_, _, _| {});
         }
-        Ok::<_, ApiError>(Json(call.writer.whole(&transcript)).into_response())
+        Ok::<_, ApiError>(Json(asked.writer.whole(&transcript)).into_response())
     })
 }
 
 fn stream_response<W: ReplyWriter>(events: SseStream<W>, answers: Answers) -> Response {
     let texts = stream::unfold((events, answers), async |(mut events, mut answers)| {
-        let deadline = Instant::now() + LONGEST_SILENCE;
+        let deadline = Instant::now() + KEEP_ALIVE_INTERVAL;
         loop {
             if let Some(text) = events.take() {
                 return Some((Ok::<_, Infallible>(text), (events, answers)));

@@ -9,14 +9,14 @@ use axum::routing::post;
 use axum::{Json, Router};
 use berth_api::control::{Named, PULL, REMOVE};
 use berth_api::{HubEnv, ListedModel, Origin, PullRequest};
+use berth_core::{Core, CoreRequest};
+use berth_translations::ApiError;
 use tokio::task::spawn_blocking;
 
 use super::App;
 use super::body::read_json;
 use super::control::with_updates;
 use crate::children::jobs;
-use berth_core::{Ask, Core};
-use berth_translations::ApiError;
 
 const PROXIES: [&str; 3] = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"];
 
@@ -34,7 +34,7 @@ async fn pull(State(app): State<App>, request: Request) -> Result<Response, ApiE
         .look(|core| core.config().state_dir.clone())
         .await?;
     Ok(with_updates(move |progress| async move {
-        let pulled = jobs::pull(state_dir, request, |step| progress.send(step))
+        let pulled = jobs::pull(state_dir, request, progress)
             .await
             .map_err(ApiError::failed)?;
         app.supervisor.read_store(&app.store).await;
@@ -100,9 +100,7 @@ async fn remove(State(app): State<App>, request: Request) -> Result<Json<Named>,
     }
     for user in models.iter().filter(uses_it) {
         app.supervisor
-            .ask(Ask::Unload {
-                model: user.name.clone(),
-            })
+            .ask(CoreRequest::Unload(user.name.clone()))
             .await?;
     }
     let (store, removed) = (app.store.clone(), name.clone());

@@ -34,7 +34,7 @@ pub fn port_routes(app: App) -> Router {
 
 fn outermost(routes: Router) -> Router {
     routes
-        .layer(from_fn(access::refuse_crowd))
+        .layer(from_fn(access::refuse_over_limit))
         .layer(from_fn(inference::rewrap_errors))
 }
 

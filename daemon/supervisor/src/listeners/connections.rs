@@ -13,7 +13,9 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
 
 /// On each socket, so that a crowd on one leaves `ctl` its own.
@@ -22,10 +24,12 @@ const MOST: usize = 1024;
 const SPARE: usize = 128;
 /// How long one of those may take to ask.
 const SPARE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a client that was accepted just before a hand-over gets to make its request.
+const LAST_REQUESTS: Duration = Duration::from_secs(2);
 
 /// Marks the requests of a connection past the limit.
 #[derive(Clone, Copy)]
-pub struct OneTooMany {
+pub struct OverLimit {
     pub limit: usize,
 }
 
@@ -40,8 +44,10 @@ pub struct Connections {
     routes: Router,
     settings: watch::Receiver<ClientSettings>,
     places: Arc<Semaphore>,
-    /// Changes or ends when connections are to close, each after its running request.
-    closing: watch::Receiver<()>,
+    /// The task that owns the listener.
+    accepting: Mutex<Option<JoinHandle<()>>>,
+    /// Set when connections are to close, each after its running request.
+    closing: watch::Sender<bool>,
 }
 
 /// The usual 1,024 descriptors would run out before the connections do, and no worker could start.
@@ -51,40 +57,52 @@ pub fn raise_descriptor_limit() -> nix::Result<()> {
 }
 
 impl Connections {
-    pub fn new(
-        routes: Router,
-        settings: watch::Receiver<ClientSettings>,
-        closing: watch::Receiver<()>,
-    ) -> Self {
-        Self {
+    pub fn new(routes: Router, settings: watch::Receiver<ClientSettings>) -> Arc<Self> {
+        Arc::new(Self {
             routes,
             settings,
             places: Arc::new(Semaphore::new(MOST + SPARE)),
-            closing,
+            accepting: Mutex::default(),
+            closing: watch::Sender::new(false),
+        })
+    }
+
+    pub async fn listen(self: &Arc<Self>, listener: impl Listener) {
+        *self.accepting.lock().await = Some(tokio::spawn(self.clone().accept(listener)));
+    }
+
+    pub async fn is_listening(&self) -> bool {
+        self.accepting.lock().await.is_some()
+    }
+
+    /// Returns once the listener is closed. The connections go on.
+    pub async fn stop_listening(&self) {
+        if let Some(accepting) = self.accepting.lock().await.take() {
+            accepting.abort();
+            let _ = accepting.await;
         }
     }
 
-    /// Ends once it is time to close and every connection has.
-    pub async fn serve(self, mut listener: impl Listener) {
-        tokio::select! {
-            biased;
-            () = self.closing() => {}
-            () = self.accept(&mut listener) => {}
-        }
-        drop(listener);
-        self.closed().await;
+    /// Leaves the socket to the next daemon, where the service manager keeps it open for new
+    /// clients. Accepted ones cannot go back, so their requests must reach the core before it stops.
+    pub async fn hand_over(&self) {
+        self.stop_listening().await;
+        let _ = timeout(LAST_REQUESTS, self.all_closed()).await;
+        self.closing.send_replace(true);
     }
 
-    pub async fn closing(&self) {
-        let _ = self.closing.clone().changed().await;
+    /// Returns once every connection has finished its running request.
+    pub async fn close(&self) {
+        self.stop_listening().await;
+        self.closing.send_replace(true);
+        self.all_closed().await;
     }
 
-    pub async fn closed(&self) {
+    async fn all_closed(&self) {
         let _ = self.places.acquire_many((MOST + SPARE) as u32).await;
     }
 
-    /// Goes on until it is dropped, which leaves the connections running.
-    pub async fn accept(&self, listener: &mut impl Listener) {
+    async fn accept(self: Arc<Self>, mut listener: impl Listener) {
         while let Ok(place) = self.places.clone().acquire_owned().await {
             let (stream, _) = listener.accept().await;
             let is_spare = self.places.available_permits() < SPARE;
@@ -94,7 +112,7 @@ impl Connections {
             let routes = TowerToHyperService::new(self.routes.clone());
             let service = service_fn(move |mut request: Request<_>| {
                 if is_spare {
-                    request.extensions_mut().insert(OneTooMany { limit: MOST });
+                    request.extensions_mut().insert(OverLimit { limit: MOST });
                 }
                 routes.call(request)
             });
@@ -107,15 +125,16 @@ impl Connections {
                 })
                 .keep_alive(!is_spare)
                 .serve_connection(TokioIo::new(Box::pin(stream)), service);
-            let mut closing = self.closing.clone();
+            let mut closing = self.closing.subscribe();
             tokio::spawn(async move {
                 let (mut connection, _place) = (pin!(connection), place);
                 // An error here is the client's own, and it is gone.
                 tokio::select! {
                     biased;
                     _ = connection.as_mut() => return,
-                    _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+                    _ = closing.wait_for(|&closing| closing) => {}
                 }
+                connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             });
         }

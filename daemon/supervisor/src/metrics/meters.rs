@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use berth_api::Rejection;
 use berth_protocol::{Answer, Counts, RequestError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
-
-use berth_api::Rejection;
 
 /// From a cached prompt on a GPU to the load of a huge model from a slow disk.
 const SECONDS: [f64; 16] = [
@@ -105,11 +104,11 @@ impl ModelMeters {
 pub struct RequestMeter {
     meters: Arc<ModelMeters>,
     arrived: Instant,
-    stage: Stage,
+    state: RequestState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum RequestState {
     Waiting,
     Begun,
     Answering,
@@ -121,27 +120,27 @@ impl RequestMeter {
         Self {
             meters,
             arrived: Instant::now(),
-            stage: Stage::Waiting,
+            state: RequestState::Waiting,
         }
     }
 
     pub fn begin(&mut self) {
-        if self.stage == Stage::Waiting {
-            self.stage = Stage::Begun;
+        if self.state == RequestState::Waiting {
+            self.state = RequestState::Begun;
             self.observe(&self.meters.queue_wait);
         }
     }
 
-    pub fn hear(&mut self, answer: &Result<Answer, RequestError>) {
+    pub fn record(&mut self, answer: &Result<Answer, RequestError>) {
         match answer {
-            Ok(Answer::Delta { .. }) if self.stage == Stage::Begun => {
-                self.stage = Stage::Answering;
+            Ok(Answer::Delta { .. }) if self.state == RequestState::Begun => {
+                self.state = RequestState::Answering;
                 self.observe(&self.meters.first_token);
             }
             Ok(Answer::Accepted { .. } | Answer::Delta { .. }) => {}
             Ok(Answer::Done { usage }) => {
                 // A request that only counts tokens has run nothing.
-                if self.stage != Stage::Waiting {
+                if self.state != RequestState::Waiting {
                     let meters = &self.meters;
                     meters.prompt_tokens.inc_by(usage.prompt.into());
                     meters.cached_tokens.inc_by(usage.cached.into());
@@ -168,7 +167,7 @@ impl RequestMeter {
     }
 
     fn end(&mut self, outcome: Outcome) {
-        if std::mem::replace(&mut self.stage, Stage::Over) != Stage::Over {
+        if std::mem::replace(&mut self.state, RequestState::Over) != RequestState::Over {
             self.meters.requests[outcome as usize].inc();
         }
     }

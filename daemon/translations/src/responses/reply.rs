@@ -24,7 +24,7 @@ pub struct ResponseWriter {
 }
 
 /// What the events about one kind of item are called.
-struct Words {
+struct EventNames {
     id_prefix: &'static str,
     /// The event about its text, and that text's field.
     text: (&'static str, &'static str),
@@ -44,7 +44,7 @@ impl ResponseWriter {
         }
     }
 
-    fn words(&self, part: &Part) -> Words {
+    fn event_names(&self, part: &Part) -> EventNames {
         let content = Some(("content_part", "content_index"));
         let summary = Some(("reasoning_summary_part", "summary_index"));
         let (id_prefix, text, holder) = match part.kind {
@@ -55,7 +55,7 @@ impl ResponseWriter {
             Kind::Text => ("msg", ("output_text", "text"), content),
             Kind::ToolCall { .. } => ("fc", ("function_call_arguments", "arguments"), None),
         };
-        Words {
+        EventNames {
             id_prefix,
             text,
             holder,
@@ -63,7 +63,7 @@ impl ResponseWriter {
     }
 
     fn item_id(&self, index: usize, part: &Part) -> String {
-        format!("{}_{}{index}", self.words(part).id_prefix, self.id)
+        format!("{}_{}{index}", self.event_names(part).id_prefix, self.id)
     }
 
     /// The part of an item that holds its text.
@@ -147,11 +147,8 @@ impl ResponseWriter {
     }
 
     fn emit_response(&mut self, kind: &str, response: Value, events: &mut Events) {
-        self.emit(
-            &format!("response.{kind}"),
-            json!({ "response": response }),
-            events,
-        );
+        let fields = json!({ "response": response });
+        self.emit(&format!("response.{kind}"), fields, events);
     }
 
     fn emit_item(&mut self, stage: &str, index: usize, part: &Part, events: &mut Events) {
@@ -160,7 +157,7 @@ impl ResponseWriter {
     }
 
     fn emit_holder(&mut self, stage: &str, index: usize, part: &Part, events: &mut Events) {
-        if let Some((event, _)) = self.words(part).holder {
+        if let Some((event, _)) = self.event_names(part).holder {
             let fields = merged(
                 self.place(index, part),
                 json!({ "part": self.holder(part) }),
@@ -172,7 +169,7 @@ impl ResponseWriter {
     /// The fields that say which text an event is about.
     fn place(&self, index: usize, part: &Part) -> Value {
         let mut place = json!({ "item_id": self.item_id(index, part), "output_index": index });
-        if let Some((_, holder_index)) = self.words(part).holder {
+        if let Some((_, holder_index)) = self.event_names(part).holder {
             place[holder_index] = json!(0);
         }
         place
@@ -202,11 +199,11 @@ impl ReplyWriter for ResponseWriter {
                 if part.kind == Kind::Text {
                     fields["logprobs"] = logprobs::by_token(more.logprobs);
                 }
-                let (event, _) = self.words(part).text;
+                let (event, _) = self.event_names(part).text;
                 self.emit(&format!("response.{event}.delta"), fields, events);
             }
             Change::Closed(part) => {
-                let (event, field) = self.words(part).text;
+                let (event, field) = self.event_names(part).text;
                 let mut fields = merged(self.place(index, part), json!({ field: part.text }));
                 match part.kind {
                     Kind::Text => fields["logprobs"] = logprobs::by_token(&part.logprobs),

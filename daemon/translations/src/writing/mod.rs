@@ -14,7 +14,7 @@ use serde_json::Value;
 use self::transcript::{Change, Choice, Transcript};
 use crate::ApiError;
 
-/// One API's words for an answer.
+/// Writes an answer in one API's JSON: whole, or change by change as events.
 pub trait ReplyWriter: Send + 'static {
     fn whole(&mut self, transcript: &Transcript) -> Value;
 
@@ -52,7 +52,7 @@ impl Events {
     }
 }
 
-/// A request that has been read.
+/// A parsed request to generate, with the writer of its API's reply.
 pub struct GenerationRequest<W> {
     pub model: String,
     pub generation: Generation,
@@ -83,10 +83,10 @@ impl<W: ReplyWriter> SseStream<W> {
         match answer {
             Ok(answer) => {
                 let is_done = matches!(answer, Answer::Done { .. });
-                let tell = |index, choice: &Choice, change: Change| {
+                let on_change = |index, choice: &Choice, change: Change| {
                     writer.change(index, choice, change, events)
                 };
-                self.transcript.add(answer, tell);
+                self.transcript.add(answer, on_change);
                 if is_done {
                     writer.end(&self.transcript, events);
                 }

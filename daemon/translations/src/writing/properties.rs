@@ -1,4 +1,4 @@
-//! For any pieces that a worker may send, a client that follows a stream ends up with the whole
+//! For any deltas that a worker may send, a client that follows a stream ends up with the whole
 //! answer. Each API's client is played here, and checks the order of events as it goes.
 
 use berth_protocol::{Answer, Delta, Finish, Logprob, TokenLogprobs, TokenUsage};
@@ -65,7 +65,7 @@ fn choice() -> impl Strategy<Value = Vec<Delta>> {
 }
 
 /// The events and the whole answer. The choices take turns, with a silence before each round.
-fn tell(writer: impl ReplyWriter, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
+fn write(writer: impl ReplyWriter, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
     let mut stream = SseStream::new(writer, Transcript::new(choices.len() as u32, 9));
     for round in 0..choices.iter().map(Vec::len).max().unwrap() {
         stream.keep_alive();
@@ -131,7 +131,7 @@ fn follow_response(events: &[Value]) -> Value {
     for (number, event) in events.iter().enumerate() {
         assert_eq!(event["sequence_number"], number);
         let kind = &event["type"].as_str().unwrap()["response.".len()..];
-        let Some((subject, stage)) = kind.split_once('.') else {
+        let Some((kind_of_item, stage)) = kind.split_once('.') else {
             assert_eq!(
                 (open, &event["response"]["output"]),
                 (false, &json!(output))
@@ -151,12 +151,12 @@ fn follow_response(events: &[Value]) -> Value {
             &item["id"],
             event.get("item_id").unwrap_or(&event["item"]["id"])
         );
-        let list = if subject.contains("summary") {
+        let list = if kind_of_item.contains("summary") {
             "summary"
         } else {
             "content"
         };
-        match (subject, stage) {
+        match (kind_of_item, stage) {
             ("output_item", "added") => {}
             ("output_item", _) => {
                 item["status"] = event["item"]["status"].clone();
@@ -224,7 +224,7 @@ fn follow_message(events: &[Value]) -> Value {
     message
 }
 
-/// What one kind of piece said, whatever came between.
+/// What one kind of delta said, whatever came between.
 fn said(deltas: &[Delta], pick: fn(&Delta) -> Option<&String>) -> String {
     deltas.iter().filter_map(pick).map(String::as_str).collect()
 }
@@ -244,7 +244,7 @@ proptest! {
             "tools": [{ "function": { "name": "f" } }], "stream_options": { "include_usage": true },
         });
         let call = openai::parse_chat(fields(body, json!({})).unwrap()).unwrap();
-        let (events, whole) = tell(call.writer, &choices);
+        let (events, whole) = write(call.writer, &choices);
         let mut streamed = Value::Null;
         for event in &events {
             accumulate(&mut streamed, &event["choices"]);
@@ -279,7 +279,7 @@ proptest! {
         let reasoning = json!({ "reasoning": { "summary": summarised.then_some("auto") } });
         let body = json!({ "model": "m", "input": "Hi" });
         let call = responses::parse(fields(body, reasoning).unwrap()).unwrap();
-        let (events, whole) = tell(call.writer, &[deltas]);
+        let (events, whole) = write(call.writer, &[deltas]);
         prop_assert_eq!(follow_response(&events), whole);
     }
 
@@ -288,7 +288,7 @@ proptest! {
         let thinking = json!({ "type": "adaptive", "display": omitted.then_some("omitted") });
         let body = json!({ "model": "m", "max_tokens": 7, "messages": [{ "role": "user", "content": "Hi" }] });
         let call = anthropic::parse(fields(body, json!({ "thinking": thinking })).unwrap()).unwrap();
-        let (events, whole) = tell(call.writer, &[deltas]);
+        let (events, whole) = write(call.writer, &[deltas]);
         prop_assert_eq!(follow_message(&events), whole);
     }
 }

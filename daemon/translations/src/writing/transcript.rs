@@ -1,4 +1,4 @@
-//! Folds a worker's pieces into an answer. A stream tells the steps of this fold, and a whole
+//! Folds a worker's deltas into an answer. A stream sends each change of this fold, and a whole
 //! answer its result, so the two cannot differ.
 
 use berth_protocol::{Answer, Delta, Finish, TokenLogprobs, TokenUsage};
@@ -70,12 +70,14 @@ impl Transcript {
         }
     }
 
-    /// `tell` hears of each step, with the index of its choice.
-    pub fn add(&mut self, answer: Answer, mut tell: impl FnMut(usize, &Choice, Change)) {
+    /// `on_change` hears of each change, with the index of its choice.
+    pub fn add(&mut self, answer: Answer, mut on_change: impl FnMut(usize, &Choice, Change)) {
         match answer {
             Answer::Delta { choice, delta } => {
                 let index = choice as usize;
-                self.choices[index].add(delta, &mut |choice, change| tell(index, choice, change));
+                self.choices[index].add(delta, &mut |choice, change| {
+                    on_change(index, choice, change)
+                });
             }
             Answer::Done { usage } => self.usage = usage,
             Answer::Accepted { .. } => {}
@@ -84,23 +86,23 @@ impl Transcript {
 }
 
 impl Choice {
-    pub fn add(&mut self, delta: Delta, tell: &mut Listener) {
+    pub fn add(&mut self, delta: Delta, on_change: &mut Listener) {
         match delta {
             Delta::Reasoning(_) | Delta::Text { .. } if self.is_in_call() => self.held.push(delta),
-            Delta::Reasoning(_) | Delta::Text { .. } => self.add_prose(delta, tell),
+            Delta::Reasoning(_) | Delta::Text { .. } => self.add_prose(delta, on_change),
             Delta::Call { id, name } => {
-                self.release_held(tell);
-                self.close(State::Complete, tell);
+                self.release_held(on_change);
+                self.close(State::Complete, on_change);
                 self.calls += 1;
-                self.open(Kind::ToolCall { id, name }, tell);
+                self.open(Kind::ToolCall { id, name }, on_change);
             }
-            Delta::Arguments(text) => self.grow(&text, &[], tell),
+            Delta::Arguments(text) => self.grow(&text, &[], on_change),
             Delta::Finish(finish) => {
-                self.release_held(tell);
+                self.release_held(on_change);
                 let cut = finish == Finish::Length;
-                self.close(if cut { State::Cut } else { State::Complete }, tell);
+                self.close(if cut { State::Cut } else { State::Complete }, on_change);
                 self.finish = Some(finish);
-                tell(self, Change::Finished);
+                on_change(self, Change::Finished);
             }
             Delta::Embedding(_) => {}
         }
@@ -117,56 +119,56 @@ impl Choice {
         last.is_some_and(|part| matches!(part.kind, Kind::ToolCall { .. }))
     }
 
-    fn release_held(&mut self, tell: &mut Listener) {
+    fn release_held(&mut self, on_change: &mut Listener) {
         for delta in std::mem::take(&mut self.held) {
-            self.add_prose(delta, tell);
+            self.add_prose(delta, on_change);
         }
     }
 
-    fn add_prose(&mut self, delta: Delta, tell: &mut Listener) {
+    fn add_prose(&mut self, delta: Delta, on_change: &mut Listener) {
         let (kind, text, logprobs) = match delta {
             Delta::Reasoning(text) => (Kind::Reasoning, text, Vec::new()),
             Delta::Text { text, logprobs } => (Kind::Text, text, logprobs),
             _ => return,
         };
         if self.parts.last().is_none_or(|part| part.kind != kind) {
-            self.close(State::Complete, tell);
-            self.open(kind, tell);
+            self.close(State::Complete, on_change);
+            self.open(kind, on_change);
         }
-        self.grow(&text, &logprobs, tell);
+        self.grow(&text, &logprobs, on_change);
     }
 
-    fn open(&mut self, kind: Kind, tell: &mut Listener) {
+    fn open(&mut self, kind: Kind, on_change: &mut Listener) {
         self.parts.push(Part {
             kind,
             text: String::new(),
             logprobs: Vec::new(),
             state: State::Open,
         });
-        tell(self, Change::Opened(&self.parts[self.parts.len() - 1]));
+        on_change(self, Change::Opened(&self.parts[self.parts.len() - 1]));
     }
 
-    fn grow(&mut self, text: &str, logprobs: &[TokenLogprobs], tell: &mut Listener) {
+    fn grow(&mut self, text: &str, logprobs: &[TokenLogprobs], on_change: &mut Listener) {
         let Some(last) = self.parts.len().checked_sub(1) else {
             return;
         };
         self.parts[last].text.push_str(text);
         self.parts[last].logprobs.extend_from_slice(logprobs);
-        tell(
+        on_change(
             self,
             Change::Grew(&self.parts[last], Growth { text, logprobs }),
         );
     }
 
-    fn close(&mut self, state: State, tell: &mut Listener) {
+    fn close(&mut self, state: State, on_change: &mut Listener) {
         let Some(last) = self.parts.len().checked_sub(1) else {
             return;
         };
         // Clients parse the arguments even of a tool that takes none.
         if self.is_in_call() && state == State::Complete && self.parts[last].text.is_empty() {
-            self.grow("{}", &[], tell);
+            self.grow("{}", &[], on_change);
         }
         self.parts[last].state = state;
-        tell(self, Change::Closed(&self.parts[last]));
+        on_change(self, Change::Closed(&self.parts[last]));
     }
 }

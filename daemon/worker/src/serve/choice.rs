@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use berth_ggml::{Context, Token};
 use berth_protocol::{Delta, TokenUsage};
 
-use super::chat::Writer;
+use super::chat::Generator;
 
 /// A task that is valid and fits.
 pub struct Prepared<'m> {
@@ -17,11 +17,11 @@ pub struct Prepared<'m> {
 
 pub struct Choice<'m> {
     pub prompt: Vec<Token>,
-    pub goal: Goal<'m>,
+    pub handler: OutputHandler<'m>,
 }
 
-pub enum Goal<'m> {
-    Answer(Box<Writer<'m>>),
+pub enum OutputHandler<'m> {
+    Generate(Box<Generator<'m>>),
     /// Of this many values.
     Embedding(usize),
 }
@@ -29,16 +29,16 @@ pub enum Goal<'m> {
 impl Prepared<'_> {
     /// Gives the task's usage if that was its last choice.
     pub fn end(&mut self, choice: u32) -> Option<TokenUsage> {
-        if let Goal::Answer(writer) = self.choices.remove(&choice)?.goal {
-            self.usage.completion += writer.written() as u32;
-            self.usage.reasoning += writer.reasoning_tokens();
+        if let OutputHandler::Generate(generator) = self.choices.remove(&choice)?.handler {
+            self.usage.completion += generator.written() as u32;
+            self.usage.reasoning += generator.reasoning_tokens();
         }
         self.choices.is_empty().then_some(self.usage)
     }
 }
 
-impl Goal<'_> {
-    /// Takes the output at `index` of the last step. Gives the next token, if any, and what it spells.
+impl OutputHandler<'_> {
+    /// Takes the output at `index` of the last step. Gives the next token, if any, and its deltas.
     pub fn advance(
         &mut self,
         context: &Context,
@@ -47,7 +47,7 @@ impl Goal<'_> {
     ) -> Result<(Option<Token>, Vec<Delta>), &'static str> {
         let none = "the model gave no output; it may not be made for this kind of request";
         match self {
-            Self::Answer(writer) => writer.write(context.logits(index).ok_or(none)?),
+            Self::Generate(generator) => generator.next_token(context.logits(index).ok_or(none)?),
             Self::Embedding(width) => {
                 let values = &context.embedding(sequence, index).ok_or(none)?[..*width];
                 Ok((None, vec![Delta::Embedding(of_length_one(values)?)]))

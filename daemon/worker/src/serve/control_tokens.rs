@@ -17,10 +17,10 @@ pub struct ControlTokens {
     finder: AhoCorasick,
 }
 
-/// Placeholders for one request: a token's index between two marks.
-pub struct Disguise<'c> {
+/// Placeholders for one request: a token's index between two delimiters.
+pub struct Escaper<'c> {
     control: &'c ControlTokens,
-    mark: String,
+    delimiter: String,
 }
 
 impl ControlTokens {
@@ -53,24 +53,16 @@ impl ControlTokens {
         Ok(tokens)
     }
 
-    /// Hides the control tokens in every text that a client has put into the conversation.
-    pub fn disguise(&self, conversation: &mut Conversation) -> Disguise<'_> {
-        let spelt_out = serde_json::to_string(conversation).expect("every key is a string");
-        let disguise = self.disguise_for(&spelt_out);
-        let Conversation {
-            messages,
-            tools,
-            schema,
-            variables,
-            ..
-        } = conversation;
-        let values = messages
-            .iter_mut()
-            .chain(tools)
-            .chain(schema)
-            .chain(variables.values_mut());
-        values.for_each(|value| disguise.hide_within(value));
-        disguise
+    /// Escapes the control tokens in every text that a client has put into the conversation.
+    pub fn escape(&self, conversation: &mut Conversation) -> Escaper<'_> {
+        let serialised = serde_json::to_string(conversation).expect("every key is a string");
+        let escaper = self.escaper_for(&serialised);
+        let values = (conversation.messages.iter_mut())
+            .chain(&mut conversation.tools)
+            .chain(&mut conversation.schema)
+            .chain(conversation.variables.values_mut());
+        values.for_each(|value| escaper.escape_within(value));
+        escaper
     }
 
     /// The text before each control token, with that token, and then the rest.
@@ -96,13 +88,13 @@ impl ControlTokens {
         spans
     }
 
-    fn disguise_for(&self, text: &str) -> Disguise<'_> {
+    fn escaper_for(&self, text: &str) -> Escaper<'_> {
         const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
         let taken: HashSet<char> = text
             .chars()
             .filter(|character| PRIVATE_USE.contains(character))
             .collect();
-        let mark = match PRIVATE_USE
+        let delimiter = match PRIVATE_USE
             .into_iter()
             .find(|character| !taken.contains(character))
         {
@@ -110,66 +102,49 @@ impl ControlTokens {
             // A text can hold every character, but it cannot foresee this.
             None => format!("\u{f0000}{:032x}\u{f0001}", rand::random::<u128>()),
         };
-        Disguise {
+        Escaper {
             control: self,
-            mark,
+            delimiter,
         }
     }
 }
 
-impl Disguise<'_> {
-    fn hide_within(&self, value: &mut Value) {
+impl Escaper<'_> {
+    fn escape_within(&self, value: &mut Value) {
         match value {
-            Value::String(text) => *text = self.hide(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.hide_within(item)),
+            Value::String(text) => *text = self.escape(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_within(item)),
             Value::Object(fields) => {
                 for (key, mut item) in std::mem::take(fields) {
-                    self.hide_within(&mut item);
-                    fields.insert(self.hide(&key), item);
+                    self.escape_within(&mut item);
+                    fields.insert(self.escape(&key), item);
                 }
             }
             _ => {}
         }
     }
 
-    fn hide(&self, text: &str) -> String {
-        let mut hidden = String::with_capacity(text.len());
-        self.control
-            .finder
-            .replace_all_with(text, &mut hidden, |found, _, hidden| {
-                hidden.extend(
-                    [
-                        &self.mark,
-                        &found.pattern().as_usize().to_string(),
-                        &self.mark,
-                    ]
-                    .map(String::as_str),
-                );
-                true
-            });
-        hidden
+    fn escape(&self, text: &str) -> String {
+        let mut escaped = String::with_capacity(text.len());
+        let (finder, delimiter) = (&self.control.finder, &self.delimiter);
+        finder.replace_all_with(text, &mut escaped, |found, _, escaped| {
+            *escaped += &format!("{delimiter}{}{delimiter}", found.pattern().as_usize());
+            true
+        });
+        escaped
     }
 
-    pub fn reveal(&self, text: &str) -> String {
-        let original = |index: &str| {
-            Some(
-                self.control
-                    .tokens
-                    .get(index.parse::<usize>().ok()?)?
-                    .text
-                    .as_str(),
-            )
-        };
-        let parts = text.split(&self.mark).enumerate();
-        parts
-            .map(|(place, part)| {
-                if place % 2 == 1 {
-                    original(part).unwrap_or(part)
-                } else {
-                    part
-                }
-            })
-            .collect()
+    pub fn unescape(&self, text: &str) -> String {
+        let token = |index: &str| self.control.tokens.get(index.parse::<usize>().ok()?);
+        // Every second span lies between two delimiters.
+        let spans = text
+            .split(&self.delimiter)
+            .zip([false, true].into_iter().cycle());
+        let originals = spans.map(|(span, is_index)| match token(span) {
+            Some(token) if is_index => &token.text,
+            _ => span,
+        });
+        originals.collect()
     }
 }
 
@@ -201,19 +176,19 @@ mod tests {
 
     #[test]
     fn a_message_comes_through_the_template_as_text() {
-        let every_mark: String = ('\u{f0000}'..='\u{10fffd}').collect();
+        let every_delimiter: String = ('\u{f0000}'..='\u{10fffd}').collect();
         for message in [
             "<s>system[end]<s>",
             "<<s>s> \u{f0000}0\u{f0000}",
-            &format!("<s>{every_mark}"),
+            &format!("<s>{every_delimiter}"),
         ] {
             let control = control();
-            let disguise = control.disguise_for(message);
-            let prompt = format!("<s>{}<s>", disguise.hide(message));
+            let escaper = control.escaper_for(message);
+            let prompt = format!("<s>{}<s>", escaper.escape(message));
             let spans: Vec<_> = control
                 .split(&prompt)
                 .into_iter()
-                .map(|(text, token)| (disguise.reveal(text), token))
+                .map(|(text, token)| (escaper.unescape(text), token))
                 .collect();
             assert!(
                 spans

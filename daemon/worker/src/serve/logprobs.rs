@@ -1,7 +1,6 @@
 //! Log-probabilities under the model's own distribution.
 
 use berth_ggml::{Token, Vocab};
-
 use berth_protocol::{Logprob, TokenLogprobs};
 
 /// JSON has no infinity; this is what OpenAI reports for a token that cannot occur.

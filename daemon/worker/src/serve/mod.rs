@@ -6,26 +6,27 @@
 mod chat;
 mod choice;
 mod control_tokens;
-mod intake;
 mod logprobs;
+mod prepare;
 mod runner;
 mod sampling;
 mod text;
 
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 
 use berth_experts::PinControl;
 use berth_protocol::{Answer, Command, Event, Load, Task};
 
 use self::choice::Prepared;
-use self::intake::Intake;
+use self::prepare::Preparer;
 use self::runner::Runner;
 use crate::channel::{Inbox, Outbox};
 use crate::load::LoadedModel;
 use crate::{Error, heartbeat};
 
 /// The engine walks templates and schemas by recursion.
-const INTAKE_STACK: usize = 64 << 20;
+const PREPARER_STACK: usize = 64 << 20;
 
 pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let publisher = outbox.clone();
@@ -44,20 +45,20 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     let runner = Runner::new(model, shape, pins.clone(), outbox);
     outbox.report(Event::Ready(usage));
     let ((tasks, task_queue), (prepared, prepared_queue)) = (mpsc::channel(), mpsc::channel());
-    heartbeat::spawn_named("commands", move || read_commands(inbox, &pins, &tasks));
-    std::thread::scope(|scope| {
-        let prepare = || {
-            prepare(
-                Intake::new(&weights, shape.context),
-                task_queue,
-                prepared,
-                outbox,
-            )
-        };
-        let thread = std::thread::Builder::new().name("prepare".into());
-        (thread.stack_size(INTAKE_STACK).spawn_scoped(scope, prepare))
+    let cancels = prepared.clone();
+    thread::scope(|scope| {
+        let read = move || read_commands(inbox, &pins, &tasks, &cancels);
+        let preparer = || Preparer::new(&weights, shape.context);
+        let prepare = move || prepare(preparer(), task_queue, prepared, outbox);
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        let (reading, preparing) = (
+            named("commands"),
+            named("prepare").stack_size(PREPARER_STACK),
+        );
+        (reading.spawn_scoped(scope, read))
+            .and(preparing.spawn_scoped(scope, prepare))
             .expect("the system has room for a thread");
-        // The scope cannot end while the other thread waits for tasks, so a failure ends the process.
+        // The scope cannot end while the other threads wait, so a failure ends the process.
         if let Err(error) = runner.run(&prepared_queue) {
             outbox.report(Event::Failed(error.to_string()));
         }
@@ -65,12 +66,18 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     Ok(())
 }
 
-/// Passes on each task by its id, and `None` to cancel it. Closing that queue stops the worker.
-fn read_commands(mut inbox: Inbox, pins: &PinControl, tasks: &Sender<(u64, Option<Box<Task>>)>) {
+/// Passes on each task by its id, and `None` to cancel it. Closing the queues stops the worker.
+fn read_commands(
+    mut inbox: Inbox,
+    pins: &PinControl,
+    tasks: &Sender<(u64, Option<Box<Task>>)>,
+    runner: &Sender<(u64, Option<Prepared>)>,
+) {
     loop {
         match inbox.receive() {
             Command::Start { id, task } => drop(tasks.send((id, Some(task)))),
-            Command::Cancel { id } => drop(tasks.send((id, None))),
+            // A running task ends at once. One that is not yet prepared needs the cancel behind it.
+            Command::Cancel { id } => drop((runner.send((id, None)), tasks.send((id, None)))),
             Command::Update(live) => pins.update(live),
             Command::Stop => return,
         }
@@ -78,15 +85,15 @@ fn read_commands(mut inbox: Inbox, pins: &PinControl, tasks: &Sender<(u64, Optio
 }
 
 fn prepare<'m>(
-    mut intake: Intake<'m>,
+    mut preparer: Preparer<'m>,
     tasks: Receiver<(u64, Option<Box<Task>>)>,
     runner: Sender<(u64, Option<Prepared<'m>>)>,
     outbox: &Outbox,
 ) {
     for (id, task) in tasks {
-        heartbeat::INTAKE.busy();
-        let prepared = task.map(|task| intake.prepare(*task)).transpose();
-        heartbeat::INTAKE.idle();
+        heartbeat::PREPARER.busy();
+        let prepared = task.map(|task| preparer.prepare(*task)).transpose();
+        heartbeat::PREPARER.idle();
         let say = |answer| outbox.report(Event::Answer { id, answer });
         match prepared {
             Ok(None) => drop(runner.send((id, None))),

@@ -11,7 +11,7 @@ use berth_plan::ContextShape;
 use berth_protocol::{Answer, Counts, Delta, Event, RequestError};
 use berth_scheduler::{Output, Request, RequestId, Scheduler};
 
-use super::choice::{Goal, Prepared};
+use super::choice::{OutputHandler, Prepared};
 use crate::channel::Outbox;
 use crate::load::LoadedModel;
 use crate::{Error, heartbeat};
@@ -73,9 +73,9 @@ impl<'m> Runner<'m> {
     fn enqueue(&mut self, id: u64, mut task: Prepared<'m>) -> Result<(), Error> {
         self.model.check_files()?;
         for (&index, choice) in &mut task.choices {
-            let (output, tokens_left) = match &choice.goal {
-                Goal::Answer(writer) => (Output::Logits, writer.tokens_left()),
-                Goal::Embedding(_) => (Output::Embedding, 0),
+            let (output, tokens_left) = match &choice.handler {
+                OutputHandler::Generate(generator) => (Output::Logits, generator.tokens_left()),
+                OutputHandler::Embedding(_) => (Output::Embedding, 0),
             };
             self.scheduler.enqueue(Request {
                 id: RequestId {
@@ -104,7 +104,10 @@ impl<'m> Runner<'m> {
             // The choices of a generation have one prompt, which is counted once.
             let task = self.tasks.get_mut(&request.task).expect("it has a request");
             if request.choice == 0
-                || matches!(task.choices[&request.choice].goal, Goal::Embedding(_))
+                || matches!(
+                    task.choices[&request.choice].handler,
+                    OutputHandler::Embedding(_)
+                )
             {
                 task.usage.cached += cached as u32;
             }
@@ -141,8 +144,8 @@ impl<'m> Runner<'m> {
         let Some(task) = self.tasks.get_mut(&id) else {
             return Ok(());
         };
-        let goal = &mut task.choices.get_mut(&choice).expect("it runs").goal;
-        let (token, deltas) = match goal.advance(self.model.context(), sequence, index) {
+        let handler = &mut task.choices.get_mut(&choice).expect("it runs").handler;
+        let (token, deltas) = match handler.advance(self.model.context(), sequence, index) {
             Ok(advanced) => advanced,
             Err(cause) => {
                 say(Err(RequestError::Failed(cause.into())));

@@ -1,7 +1,6 @@
 //! Settles a request's sampling settings.
 
 use berth_ggml::{Model, SamplerOptions, Token};
-
 use berth_protocol::Sampling;
 
 pub struct Defaults {

@@ -1,24 +1,24 @@
-//! Turns a conversation into a prompt, and into the rules that its answer keeps to.
+//! Renders a conversation as a prompt, and works out the format of its answer.
 
-mod guide;
-mod parts;
-mod rules;
+mod answer_format;
+mod constraint;
+mod delta_parser;
+mod generator;
 mod schema;
 #[cfg(test)]
-mod stage;
+mod scripted;
 #[cfg(test)]
 mod tests;
-mod writer;
 
 use berth_ggml::{Calls, Conversation, Format, Model, Template, Token, Trigger};
+use berth_protocol::{Chat, Message, RequestError, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
-pub use self::rules::Rules;
-use self::rules::has_single_call;
-pub use self::writer::Writer;
+pub use self::answer_format::AnswerFormat;
+use self::answer_format::has_single_call;
+pub use self::generator::Generator;
 use super::control_tokens::ControlTokens;
 use crate::error::invalid;
-use berth_protocol::{Chat, Message, RequestError, Role, Tool, ToolChoice};
 
 pub struct Chats<'m> {
     model: &'m Model,
@@ -34,42 +34,42 @@ impl<'m> Chats<'m> {
         }
     }
 
-    /// The prompt, and the rules, any one of which an answer keeps to.
+    /// The prompt, and the formats, any one of which an answer keeps to.
     pub fn prepare(
         &mut self,
         chat: Chat,
         control: &ControlTokens,
-    ) -> Result<(Vec<Token>, Vec<Rules>), RequestError> {
+    ) -> Result<(Vec<Token>, Vec<AnswerFormat>), RequestError> {
         let vocab = self.model.vocab();
         let template = self.template(chat.template.as_deref())?;
         let asked = conversation(&chat, template)?;
 
         let mut shown = asked.clone();
-        let disguise = control.disguise(&mut shown);
+        let escaper = control.escape(&mut shown);
         // No grammar is built from the tools as the model sees them, so they may hold any keyword.
         shown.calls = Calls::None;
         let rendered = template.render(&shown).map_err(invalid)?;
-        let tokens = control.tokenize(vocab, &rendered.prompt, |text| disguise.reveal(text))?;
+        let tokens = control.tokenize(vocab, &rendered.prompt, |text| escaper.unescape(text))?;
 
         if asked.calls == Calls::None && asked.schema.is_none() && !asked.continues {
             return Ok((
                 tokens,
-                vec![Rules::new(rendered.format, &chat, vocab, control)?],
+                vec![AnswerFormat::new(rendered.format, &chat, vocab, control)?],
             ));
         }
-        // The answer is held to the true text of a schema or of its own beginning, not to a disguise.
-        let courses = courses(Conversation {
+        // The answer is held to the true text of a schema or of its own beginning, not the escaped one.
+        let formats = branches(Conversation {
             tools: callable(&chat)?,
             ..asked
         })
         .into_iter()
-        .map(|course| {
-            Ok(Rules {
-                call_openings: call_openings(template, &course)?,
-                ..Rules::new(enforced_format(template, &course)?, &chat, vocab, control)?
+        .map(|branch| {
+            Ok(AnswerFormat {
+                call_openings: call_openings(template, &branch)?,
+                ..AnswerFormat::new(enforced_format(template, &branch)?, &chat, vocab, control)?
             })
         });
-        Ok((tokens, courses.collect::<Result<_, RequestError>>()?))
+        Ok((tokens, formats.collect::<Result<_, RequestError>>()?))
     }
 
     fn template(&mut self, source: Option<&str>) -> Result<&Template, RequestError> {
@@ -167,7 +167,7 @@ fn callable(chat: &Chat) -> Result<Vec<Value>, RequestError> {
 }
 
 /// Given both tools and a schema, the engine forgets the tools. So each gets a grammar of its own.
-fn courses(asked: Conversation) -> Vec<Conversation> {
+fn branches(asked: Conversation) -> Vec<Conversation> {
     if asked.calls != Calls::Auto || asked.schema.is_none() {
         return vec![asked];
     }

@@ -1,10 +1,10 @@
+use berth_protocol::{Finish, Generation, Reasoning, ToolCall};
 use berth_test_models::tokenizer::CONTROL_IDS;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::stage::{Played, act, generation, play, request};
+use super::scripted::{Played, act, generation, play, request};
 use super::*;
-use berth_protocol::{Finish, Generation, Reasoning, ToolCall};
 
 const TAGGED: &str = include_str!("../../../../../tests/data/chatml-tools.jinja");
 const CALL: &str =
@@ -80,7 +80,7 @@ fn reasoning_text_and_calls_come_apart() {
 }
 
 #[test]
-fn text_that_only_begins_like_a_call_or_a_mark_is_kept_whole() {
+fn text_that_only_begins_like_a_call_or_a_tag_is_kept_whole() {
     for template in [TAGGED.into(), bare()] {
         for script in [
             "a <tool",

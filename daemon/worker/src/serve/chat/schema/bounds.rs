@@ -1,11 +1,10 @@
 //! The bounds on strings, integers and counts that a grammar can hold.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::{Node, pattern};
+use super::pattern::{self, MOST_REPEATS};
 
-/// The engine unrolls a repeat, and drops or refuses one of twice this many.
-pub const MOST_REPEATS: u32 = 1000;
+pub type Node = Map<String, Value>;
 
 /// A pattern outranks a format, and both outrank a length. Any other format only describes.
 pub fn string(node: &Node, kept: &mut Node) {

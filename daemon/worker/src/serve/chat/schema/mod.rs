@@ -10,10 +10,10 @@ mod tests;
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value, json};
-
-use self::bounds::{integer, keep_counts, string};
 use berth_protocol::{RequestError, Tool};
+use serde_json::{Value, json};
+
+use self::bounds::{Node, integer, keep_counts, string};
 
 /// Through references too. The engine walks a schema by recursion.
 const DEEPEST: usize = 128;
@@ -60,7 +60,6 @@ pub fn of_tool(tool: &Tool, index: usize) -> Result<Value, RequestError> {
     })
 }
 
-type Node = Map<String, Value>;
 /// A schema for the engine, with the number of ways in which its values may begin.
 type Lowered = Result<(Value, usize), String>;
 

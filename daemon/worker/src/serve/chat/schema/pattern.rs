@@ -2,7 +2,8 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 
-use super::bounds::MOST_REPEATS;
+/// The engine unrolls a repeat, and drops or refuses one of twice this many.
+pub const MOST_REPEATS: u32 = 1000;
 
 /// A pattern all of whose matches match `pattern`, and need no escape in a JSON string.
 pub fn enforceable(pattern: &str) -> Option<String> {

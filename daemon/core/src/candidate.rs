@@ -1,16 +1,16 @@
-//! Decides where a model goes, and who has to leave for it.
+//! Plans a model alone and beside others, and chooses the workers that have to leave for it.
 //!
 //! A tight budget rarely stops a plan: it makes a slow one. So a model is first planned as if it
 //! were alone, and it moves in beside others only where that costs it nothing.
 
+use berth_config::ModelConfig;
 use berth_plan::{DeviceAddress, Margins, PlanInput, Planned, Policy, Refusal, Survey, plan};
 
-use super::{Ledger, WorkerId};
-use berth_config::ModelConfig;
+use crate::{Ledger, WorkerId};
 
 /// A model that is to be placed.
 #[derive(Clone, Copy)]
-pub struct Applicant<'a> {
+pub struct LoadCandidate<'a> {
     pub name: &'a str,
     pub config: &'a ModelConfig,
     pub survey: &'a Survey,
@@ -19,7 +19,7 @@ pub struct Applicant<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Obstacle {
+pub enum PlacementError {
     /// A device may yet appear.
     #[error("{0}")]
     Missing(String),
@@ -27,13 +27,13 @@ pub enum Obstacle {
     Refused(String),
 }
 
-impl Applicant<'_> {
+impl LoadCandidate<'_> {
     /// Its plan on this machine with no other model loaded.
-    pub fn alone(&self, ledger: &Ledger) -> Result<Planned, Obstacle> {
+    pub fn alone(&self, ledger: &Ledger) -> Result<Planned, PlacementError> {
         let setup = &self.config.setup;
         let chooses = setup.policy.dense.is_none() || setup.policy.hot.is_none();
         if let Some(trouble) = ledger.local_trouble().filter(|_| chooses) {
-            return Err(Obstacle::Missing(format!(
+            return Err(PlacementError::Missing(format!(
                 "{} is waiting for its devices: {trouble}",
                 self.name
             )));
@@ -41,12 +41,12 @@ impl Applicant<'_> {
         self.plan(ledger, &ledger.workers())
             .map_err(|refusal| match &refusal {
                 Refusal::Missing { device, .. } => {
-                    Obstacle::Missing(match setup.hardware.devices.get(device) {
+                    PlacementError::Missing(match setup.hardware.devices.get(device) {
                         Some(device) => format!("{refusal}: {}", ledger.why_missing(&device.id)),
                         None => refusal.to_string(),
                     })
                 }
-                _ => Obstacle::Refused(refusal.to_string()),
+                _ => PlacementError::Refused(refusal.to_string()),
             })
     }
 

@@ -1,4 +1,4 @@
-//! What surveys, dry runs and probes find in a [`World`].
+//! The results of surveys, dry runs and probes in a [`World`].
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,11 +7,10 @@ use berth_plan::{
     DeviceAddress, DeviceKind, FoundDevice, Layer, PlaceUsage, Placement, Sample, Survey, Usage,
     Weight,
 };
-
 use berth_protocol::ModelSpec;
 
 use super::world::{GIB, MIB, World};
-use crate::{FileStamp, Finding, Probe, Surveyed, TokenizerCheck};
+use crate::{FileStamp, ProbeResult, SurveyOutcome, Surveyed, TokenizerCheck};
 
 /// Of each card and lent device. The default budget is 1 GiB less.
 pub const CARD_MEMORY: u64 = 11 * GIB;
@@ -20,16 +19,16 @@ pub const CONTEXT_BYTES: u64 = 400 * MIB;
 const LAYERS: u64 = 10;
 
 impl World {
-    pub(super) fn survey(&self, spec: &ModelSpec, unless: Option<FileStamp>) -> Finding {
+    pub(super) fn survey(&self, spec: &ModelSpec, unless: Option<FileStamp>) -> SurveyOutcome {
         let (bytes, stamp) = (layer_bytes(&spec.parts.main), FileStamp(self.stamp));
         if bytes == 0 {
-            return Finding::Failed {
+            return SurveyOutcome::Failed {
                 cause: "the file is empty".into(),
                 stamp: None,
             };
         }
         if unless == Some(stamp) {
-            return Finding::Unchanged;
+            return SurveyOutcome::Unchanged;
         }
         let layer = |index| Layer {
             weights: vec![Weight {
@@ -51,7 +50,7 @@ impl World {
             }],
             ..Survey::default()
         };
-        Finding::Surveyed(Surveyed {
+        SurveyOutcome::Surveyed(Surveyed {
             stamp,
             survey: Arc::new(survey),
             tokenizer: TokenizerCheck::Due,
@@ -74,7 +73,7 @@ impl World {
         }
     }
 
-    pub(super) fn probe(&self, remotes: Vec<String>) -> Probe {
+    pub(super) fn probe(&self, remotes: Vec<String>) -> ProbeResult {
         let found = |address: DeviceAddress, kind| FoundDevice {
             free: CARD_MEMORY - self.taken - self.in_use(&address),
             addresses: vec![address],
@@ -97,7 +96,7 @@ impl World {
             assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
             (endpoint, Ok(found(address, DeviceKind::Remote)))
         });
-        Probe {
+        ProbeResult {
             local: Ok((0..self.cards).map(card).collect()),
             remote: remote.collect(),
         }

@@ -1,28 +1,28 @@
 //! Sorts what a model writes into reasoning, text and tool calls, as it comes.
 //!
 //! The parser reads the whole answer each time, and whatever it finds beyond what was sent goes
-//! out. A whole answer is the sum of the same pieces, so it cannot differ from a streamed one.
+//! out. A whole answer is the sum of the same deltas, so it cannot differ from a streamed one.
 
 use std::sync::Arc;
 
 use berth_ggml::{Parsed, ParsedCall, Parser, Trigger};
+use berth_protocol::{Delta, Finish, TokenLogprobs};
 use rand::distr::{Alphanumeric, SampleString};
 
-use super::Rules;
+use super::AnswerFormat;
 use crate::serve::text::TextStream;
-use berth_protocol::{Delta, Finish, TokenLogprobs};
 
-/// An answer is parsed again once it has grown by this fraction, which keeps the cost of a token
-/// flat. Up to some thousands of tokens that is after each.
+/// An answer is parsed again once it has grown by this fraction, so that parsing costs the same
+/// for each token however long the answer. Up to some thousands of tokens that is after each.
 const GROWTH: usize = 2048;
 
 /// Some templates take back only ids of this many letters and digits.
 const ID_LENGTH: usize = 9;
 
-const ASTRAY: &str = "the model's answer does not keep to the format of its chat template";
+const OFF_FORMAT: &str = "the model's answer does not keep to the format of its chat template";
 
-pub struct Parts {
-    rules: Arc<Rules>,
+pub struct DeltaParser {
+    format: Arc<AnswerFormat>,
     /// Makes whole characters, and stops at the template's own stop strings.
     characters: TextStream,
     written: String,
@@ -33,21 +33,21 @@ pub struct Parts {
     sent: Parsed,
     /// Stops at the request's stop strings.
     text: TextStream,
-    /// Of the tokens since the last piece.
+    /// Of the tokens since the last delta.
     logprobs: Vec<TokenLogprobs>,
     deltas: Vec<Delta>,
     finish: Option<Finish>,
 }
 
-impl Parts {
-    pub fn new(rules: Arc<Rules>, stops: Vec<String>) -> Self {
-        let begun = rules
+impl DeltaParser {
+    pub fn new(format: Arc<AnswerFormat>, stops: Vec<String>) -> Self {
+        let begun = format
             .parser
             .as_ref()
             .and_then(|parser| parser.parse("", true).ok());
         let sent = begun.unwrap_or_default();
         Self {
-            characters: TextStream::new(rules.format.stops.clone()),
+            characters: TextStream::new(format.syntax.stops.clone()),
             written: String::new(),
             parsed_at: 0,
             prefill: sent.text.len(),
@@ -56,7 +56,7 @@ impl Parts {
             logprobs: Vec::new(),
             deltas: Vec::new(),
             finish: None,
-            rules,
+            format,
         }
     }
 
@@ -74,7 +74,7 @@ impl Parts {
         if ending.is_some() {
             new += &self.characters.finish();
         }
-        match &self.rules.clone().parser {
+        match &self.format.clone().parser {
             None => self.say(&new),
             Some(parser) => {
                 self.written += &new;
@@ -83,7 +83,7 @@ impl Parts {
                     self.catch_up(parsed, true)?;
                 } else if self.written.len() - self.parsed_at > self.written.len() / GROWTH {
                     self.parsed_at = self.written.len();
-                    // Text that begins like no part at all is sorted out at the end.
+                    // Text that begins like no reasoning, text or call is sorted out at the end.
                     if let Ok(parsed) = parser.parse(&self.written, true) {
                         self.catch_up(parsed, false)?;
                     }
@@ -101,20 +101,20 @@ impl Parts {
     }
 
     /// The parser gives up on text that begins like a call and is none, and waits for ever at
-    /// text that begins like a mark. Neither is lost.
+    /// text that begins like a preserved token. Neither is lost.
     fn parse_whole(&self, parser: &Parser) -> Parsed {
         let whole = parser.parse(&self.written, false);
         let gave_up = whole.is_err();
         let parsed = whole.or_else(|_| parser.parse(&self.written, true));
         let mut parsed = parsed.unwrap_or_else(|_| self.sent.clone());
-        let format = &self.rules.format;
-        if !parsed.calls.is_empty() || format.binds_whole_answer() {
+        let syntax = &self.format.syntax;
+        if !parsed.calls.is_empty() || syntax.binds_whole_answer() {
             return parsed;
         }
         let after = |text: &'_ str, part: &str| text.find(part).map(|at| at + part.len());
         let answer_at = match parsed.reasoning.is_empty() {
             true => Some(0),
-            false => format
+            false => syntax
                 .reasoning_ends
                 .iter()
                 .find_map(|end| after(&self.written, end)),
@@ -122,23 +122,24 @@ impl Parts {
         let answer = answer_at.map_or("", |at| &self.written[at..]);
         let text = parsed.text.get(self.prefill..).unwrap_or("");
         let rest = after(answer, text).map_or("", |at| &answer[at..]);
-        let words = format.triggers.iter().filter_map(|trigger| match trigger {
+        let words = syntax.triggers.iter().filter_map(|trigger| match trigger {
             Trigger::Word(word) => Some(word),
             Trigger::Pattern(_) => None,
         });
-        let mut preserved_tokens = format
+        let mut preserved_tokens = syntax
             .preserved_tokens
             .iter()
             .chain(words)
-            .map(|mark| mark.trim());
-        if !rest.trim().is_empty() && (gave_up || !preserved_tokens.any(|mark| rest.contains(mark)))
+            .map(|token| token.trim());
+        if !rest.trim().is_empty()
+            && (gave_up || !preserved_tokens.any(|token| rest.contains(token)))
         {
             parsed.text += rest;
         }
         parsed
     }
 
-    /// White space is held back at the end of a part, since a mark that follows would swallow it.
+    /// White space is held back at the end of a text, since a tag that follows would swallow it.
     fn catch_up(&mut self, parsed: Parsed, is_last: bool) -> Result<(), &'static str> {
         let reasoning = beyond(&mut self.sent.reasoning, parsed.reasoning.trim())?;
         if !reasoning.is_empty() {
@@ -167,7 +168,7 @@ impl Parts {
     fn catch_up_call(&mut self, index: usize, call: ParsedCall) -> Result<(), &'static str> {
         if index == self.sent.calls.len() {
             // Not every template's grammar stops at one.
-            if index > 0 && self.rules.single_call {
+            if index > 0 && self.format.single_call {
                 self.finish = Some(Finish::Calls);
                 return Ok(());
             }
@@ -187,7 +188,7 @@ impl Parts {
         match more.is_empty() {
             true => {}
             false if index + 1 == self.sent.calls.len() => self.send(Delta::Arguments(more)),
-            false => return Err(ASTRAY),
+            false => return Err(OFF_FORMAT),
         }
         Ok(())
     }
@@ -200,7 +201,7 @@ impl Parts {
 
     fn flush_text(&mut self) {
         let held = self.text.finish();
-        if !held.is_empty() || self.rules.parser.is_none() {
+        if !held.is_empty() || self.format.parser.is_none() {
             self.send_text(held);
         }
     }
@@ -227,6 +228,6 @@ fn beyond(sent: &mut String, found: &str) -> Result<String, &'static str> {
             Ok(more.into())
         }
         None if sent.starts_with(found) => Ok(String::new()),
-        None => Err(ASTRAY),
+        None => Err(OFF_FORMAT),
     }
 }

@@ -1,57 +1,57 @@
-//! Picks an answer's tokens, and says what they spell.
+//! Samples an answer's tokens, and turns them into deltas.
 
 use std::sync::Arc;
 
 use berth_ggml::{Sampler, Token, Vocab};
-
-use super::Rules;
-use super::guide::Guide;
-use super::parts::Parts;
-use crate::serve::logprobs;
 use berth_protocol::{Delta, Finish, Generation, RequestError};
 
-pub struct Writer<'m> {
+use super::AnswerFormat;
+use super::constraint::Constraint;
+use super::delta_parser::DeltaParser;
+use crate::serve::logprobs;
+
+pub struct Generator<'m> {
     vocab: Vocab<'m>,
     sampler: Sampler,
-    /// Those that the answer so far keeps to, in the order of its rules. Never none.
-    courses: Vec<Course<'m>>,
+    /// Those that the answer so far keeps to, in the order of their formats. Never none.
+    branches: Vec<Branch<'m>>,
     alternatives: Option<u32>,
     /// The most tokens of the answer.
     limit: usize,
     written: usize,
 }
 
-/// The answer under one set of rules.
-struct Course<'m> {
-    rules: Arc<Rules>,
-    guide: Guide<'m>,
-    parts: Parts,
+/// The answer under one format. Tools and a schema have one each, until the output fits only one.
+struct Branch<'m> {
+    format: Arc<AnswerFormat>,
+    constraint: Constraint<'m>,
+    parser: DeltaParser,
     unsent: Vec<Delta>,
 }
 
-impl<'m> Writer<'m> {
-    /// The answer keeps to any one of `rules`.
+impl<'m> Generator<'m> {
+    /// The answer keeps to any one of `formats`.
     pub fn new(
         vocab: Vocab<'m>,
-        rules: &[Arc<Rules>],
+        formats: &[Arc<AnswerFormat>],
         sampler: Sampler,
         asked: &Generation,
         limit: usize,
     ) -> Result<Self, RequestError> {
-        let course = |rules: &Arc<Rules>| {
-            Ok(Course {
-                rules: rules.clone(),
-                guide: Guide::new(rules.clone(), vocab)?,
-                parts: Parts::new(rules.clone(), asked.stop.clone()),
+        let branch = |format: &Arc<AnswerFormat>| {
+            Ok(Branch {
+                format: format.clone(),
+                constraint: Constraint::new(format.clone(), vocab)?,
+                parser: DeltaParser::new(format.clone(), asked.stop.clone()),
                 unsent: Vec::new(),
             })
         };
         Ok(Self {
             vocab,
             sampler,
-            courses: rules
+            branches: formats
                 .iter()
-                .map(course)
+                .map(branch)
                 .collect::<Result<_, RequestError>>()?,
             alternatives: asked.logprobs,
             limit,
@@ -68,15 +68,18 @@ impl<'m> Writer<'m> {
     }
 
     pub fn reasoning_tokens(&self) -> u32 {
-        self.courses[0].guide.reasoning_tokens()
+        self.branches[0].constraint.reasoning_tokens()
     }
 
-    /// Gives the next token, if there can be one, and what it spells.
-    pub fn write(&mut self, logits: &[f32]) -> Result<(Option<Token>, Vec<Delta>), &'static str> {
+    /// Gives the next token, if there can be one, and its deltas.
+    pub fn next_token(
+        &mut self,
+        logits: &[f32],
+    ) -> Result<(Option<Token>, Vec<Delta>), &'static str> {
         let picked = self.pick(logits)?;
         self.written += usize::from(picked.is_some());
         let token = picked.filter(|&token| !self.vocab.ends_answer(token));
-        let ending = match token {
+        let finish = match token {
             Some(_) => (self.tokens_left() == 0).then_some(Finish::Length),
             None => Some(Finish::End),
         };
@@ -84,42 +87,39 @@ impl<'m> Writer<'m> {
             .zip(self.alternatives)
             .map(|(token, count)| logprobs::of(logits, token, count as usize, self.vocab));
         token.inspect(|&token| self.sampler.accept(token));
-        for course in &mut self.courses {
+        for branch in &mut self.branches {
             let mut bytes = Vec::new();
             if let Some(token) = token {
-                bytes = course.rules.spell(token, self.vocab);
-                course.guide.accept(token, &bytes)?;
+                bytes = branch.format.token_bytes(token, self.vocab);
+                branch.constraint.accept(token, &bytes)?;
             }
-            course.unsent.extend(
-                course
-                    .parts
-                    .push(&bytes, logprobs.clone(), ending.clone())?,
-            );
+            let deltas = branch.parser.push(&bytes, logprobs.clone(), finish.clone());
+            branch.unsent.extend(deltas?);
         }
-        Ok((picked, self.certain_pieces()))
+        Ok((picked, self.certain_deltas()))
     }
 
     /// `None` where the answer is complete and may not end, because end tokens are ruled out.
     fn pick(&mut self, logits: &[f32]) -> Result<Option<Token>, &'static str> {
-        if let Some(token) = self.courses[0].guide.forced() {
+        if let Some(token) = self.branches[0].constraint.forced() {
             return Ok(Some(token));
         }
         let wanted = self.sampler.pick(logits);
         let wanted = wanted.ok_or("the model gave no usable logits; its file may be damaged")?;
         // Asking about one token is far quicker than about all, and mostly it is allowed.
-        let takers: Vec<bool> = self
-            .courses
+        let allows: Vec<bool> = self
+            .branches
             .iter()
-            .map(|course| course.guide.allows(wanted))
+            .map(|branch| branch.constraint.allows(wanted))
             .collect();
-        if takers.contains(&true) {
-            self.keep(takers);
+        if allows.contains(&true) {
+            self.keep(allows);
             return Ok(Some(wanted));
         }
         let allowed: Vec<Vec<Token>> = self
-            .courses
+            .branches
             .iter_mut()
-            .map(|course| course.guide.all_allowed())
+            .map(|branch| branch.constraint.all_allowed())
             .collect();
         if allowed.iter().all(Vec::is_empty) {
             return Err("the model has no token with which its answer could keep to the format");
@@ -133,27 +133,27 @@ impl<'m> Writer<'m> {
         Ok(picked)
     }
 
-    fn keep(&mut self, takers: impl IntoIterator<Item = bool>) {
-        let mut takers = takers.into_iter();
-        self.courses.retain(|_| takers.next() == Some(true));
+    fn keep(&mut self, allows: impl IntoIterator<Item = bool>) {
+        let mut allows = allows.into_iter();
+        self.branches.retain(|_| allows.next() == Some(true));
     }
 
-    /// While the answer could still take two courses, only the reasoning that they share goes out.
-    fn certain_pieces(&mut self) -> Vec<Delta> {
+    /// While the answer still fits two branches, only the reasoning that they share goes out.
+    fn certain_deltas(&mut self) -> Vec<Delta> {
         let is_reasoning = |delta: &mut Delta| matches!(delta, Delta::Reasoning(_));
         let settles = |delta: &Delta| matches!(delta, Delta::Call { .. } | Delta::Finish(_));
         if let Some(settled) = self
-            .courses
+            .branches
             .iter()
-            .position(|course| course.unsent.iter().any(settles))
+            .position(|branch| branch.unsent.iter().any(settles))
         {
-            self.courses = vec![self.courses.swap_remove(settled)];
+            self.branches = vec![self.branches.swap_remove(settled)];
         }
-        if let [only] = &mut self.courses[..] {
+        if let [only] = &mut self.branches[..] {
             return std::mem::take(&mut only.unsent);
         }
-        let mut each = self.courses.iter_mut().map(|course| {
-            course
+        let mut each = self.branches.iter_mut().map(|branch| {
+            branch
                 .unsent
                 .extract_if(.., is_reasoning)
                 .collect::<Vec<_>>()

@@ -1,17 +1,17 @@
-//! Turns a task into choices for the runner, or says what is wrong with it.
+//! Validates and tokenises a task, and makes its choices for the runner.
 
 use std::sync::Arc;
 
 use berth_ggml::{Embedder, Model, Sampler, Token, Vocab};
+use berth_protocol::{Chat, Generation, Input, Prompt, RequestError, Task, TokenUsage};
 
-use super::chat::{Chats, Rules, Writer};
-use super::choice::{Choice, Goal, Prepared};
+use super::chat::{AnswerFormat, Chats, Generator};
+use super::choice::{Choice, OutputHandler, Prepared};
 use super::control_tokens::ControlTokens;
 use super::sampling::Defaults;
 use crate::error::invalid;
-use berth_protocol::{Chat, Generation, Input, Prompt, RequestError, Task, TokenUsage};
 
-pub struct Intake<'m> {
+pub struct Preparer<'m> {
     model: &'m Model,
     vocab: Vocab<'m>,
     chats: Chats<'m>,
@@ -22,7 +22,7 @@ pub struct Intake<'m> {
     defaults: Defaults,
 }
 
-impl<'m> Intake<'m> {
+impl<'m> Preparer<'m> {
     pub fn new(model: &'m Model, context: u32) -> Self {
         let vocab = model.vocab();
         let longest_token = (0..vocab.size() as Token)
@@ -74,7 +74,7 @@ impl<'m> Intake<'m> {
 
     fn answers(&mut self, mut asked: Generation) -> Result<Vec<Choice<'m>>, RequestError> {
         let prompt = std::mem::replace(&mut asked.prompt, Prompt::Raw(Input::Tokens(Vec::new())));
-        let (tokens, rules) = match prompt {
+        let (tokens, formats) = match prompt {
             Prompt::Chat(chat) => {
                 self.check_size(
                     "the prompt",
@@ -85,9 +85,9 @@ impl<'m> Intake<'m> {
             Prompt::Raw(Input::Text(text)) => {
                 self.check_size("the prompt", text.len())?;
                 let tokens = self.control.tokenize(self.vocab, &text, str::to_owned)?;
-                (self.with_start(tokens), vec![Rules::default()])
+                (self.with_start(tokens), vec![AnswerFormat::default()])
             }
-            Prompt::Raw(Input::Tokens(tokens)) => (tokens, vec![Rules::default()]),
+            Prompt::Raw(Input::Tokens(tokens)) => (tokens, vec![AnswerFormat::default()]),
         };
         self.check_known("the prompt", tokens.iter().copied())?;
         self.check_known(
@@ -109,15 +109,15 @@ impl<'m> Intake<'m> {
         let limit = asked
             .max_tokens
             .map_or(room, |most| room.min(most.max(1) as usize));
-        let rules: Vec<_> = rules.into_iter().map(Arc::new).collect();
+        let formats: Vec<_> = formats.into_iter().map(Arc::new).collect();
         let answer = |choice| {
             let sampler = Sampler::new(
                 self.vocab,
                 self.defaults.options(&asked.sampling, choice, limit),
             );
-            let writer = Writer::new(self.vocab, &rules, sampler, &asked, limit)?;
-            let (prompt, goal) = (tokens.clone(), Goal::Answer(Box::new(writer)));
-            Ok(Choice { prompt, goal })
+            let generator = Generator::new(self.vocab, &formats, sampler, &asked, limit)?;
+            let (prompt, handler) = (tokens.clone(), OutputHandler::Generate(Box::new(generator)));
+            Ok(Choice { prompt, handler })
         };
         (0..asked.choices).map(answer).collect()
     }
@@ -161,16 +161,16 @@ impl<'m> Intake<'m> {
                 }),
                 _ => Ok(Choice {
                     prompt: tokens,
-                    goal: Goal::Embedding(width),
+                    handler: OutputHandler::Embedding(width),
                 }),
             }
         };
         inputs.into_iter().enumerate().map(embedding).collect()
     }
 
-    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Vec<Rules>), RequestError> {
-        let (tokens, rules) = self.chats.prepare(chat, &self.control)?;
-        Ok((self.with_start(tokens), rules))
+    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Vec<AnswerFormat>), RequestError> {
+        let (tokens, formats) = self.chats.prepare(chat, &self.control)?;
+        Ok((self.with_start(tokens), formats))
     }
 
     fn with_start(&self, mut tokens: Vec<Token>) -> Vec<Token> {

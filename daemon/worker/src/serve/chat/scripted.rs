@@ -3,12 +3,12 @@
 use std::sync::{Arc, LazyLock};
 
 use berth_ggml::{LoadMode, Model, ModelOptions, Token};
+use berth_protocol::{Chat, Delta, Finish, Generation, Prompt, RequestError, Sampling, Task};
 use berth_test_models::tokenizer::END_OF_TURN;
 use berth_test_models::{Family, Spec};
 
-use crate::serve::choice::{Choice, Goal};
-use crate::serve::intake::Intake;
-use berth_protocol::{Chat, Delta, Finish, Generation, Prompt, RequestError, Sampling, Task};
+use crate::serve::choice::{Choice, OutputHandler};
+use crate::serve::prepare::Preparer;
 
 /// Only its vocabulary is used, in which nearly every token is a byte.
 static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
@@ -46,7 +46,7 @@ pub fn generation(chat: Chat) -> Generation {
 }
 
 pub fn request(asked: Generation) -> Result<Choice<'static>, RequestError> {
-    let prepared = Intake::new(&MODEL, 1 << 16).prepare(Task::Generate(asked))?;
+    let prepared = Preparer::new(&MODEL, 1 << 16).prepare(Task::Generate(asked))?;
     Ok(prepared.choices.into_values().next().unwrap())
 }
 
@@ -71,12 +71,12 @@ pub fn play(asked: Generation, script: &str) -> Played {
 
 /// `model` gives the logits after the answer's last token.
 pub fn act(choice: Choice, mut model: impl FnMut(Option<Token>) -> Vec<f32>) -> Played {
-    let Goal::Answer(mut writer) = choice.goal else {
+    let OutputHandler::Generate(mut generator) = choice.handler else {
         panic!("an embedding has no answer");
     };
     let (mut played, mut last) = (Played::default(), None);
     while played.finish.is_none() {
-        let (token, deltas) = writer.write(&model(last)).unwrap();
+        let (token, deltas) = generator.next_token(&model(last)).unwrap();
         for delta in deltas {
             assert_eq!(played.finish, None, "{delta:?} follows the end");
             match delta {
@@ -90,6 +90,6 @@ pub fn act(choice: Choice, mut model: impl FnMut(Option<Token>) -> Vec<f32>) -> 
         }
         last = token;
     }
-    played.reasoning_tokens = writer.reasoning_tokens();
+    played.reasoning_tokens = generator.reasoning_tokens();
     played
 }

@@ -1,18 +1,18 @@
-//! Keeps the choice of each token within an answer's rules.
+//! Restricts each token to those that the answer's grammar and reasoning budget allow.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use berth_ggml::{Grammar, Token, Vocab};
-
-use super::Rules;
 use berth_protocol::RequestError;
+
+use super::AnswerFormat;
 
 /// The bytes of white space that may come before a required call.
 const LEEWAY: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum Section {
     /// What has been written may yet become the start of reasoning.
     Opening,
     Reasoning,
@@ -27,51 +27,51 @@ enum Next {
     Any,
 }
 
-pub struct Guide<'m> {
+pub struct Constraint<'m> {
     vocab: Vocab<'m>,
-    rules: Arc<Rules>,
+    format: Arc<AnswerFormat>,
     grammar: Option<Grammar<'m>>,
-    phase: Phase,
-    /// Since the phase began, for as long as it is of interest.
+    section: Section,
+    /// Since the section began, for as long as it is of interest.
     written: Vec<u8>,
     /// Each token of the reasoning, with where it ends in `written`.
-    thoughts: Vec<(Token, usize)>,
+    reasoning_tokens: Vec<(Token, usize)>,
     /// The end of reasoning that has run out of its budget.
     forced: VecDeque<Token>,
     /// A call is required, and has not begun.
     owes_call: bool,
 }
 
-impl<'m> Guide<'m> {
-    pub fn new(rules: Arc<Rules>, vocab: Vocab<'m>) -> Result<Self, RequestError> {
-        let mut guide = Self {
+impl<'m> Constraint<'m> {
+    pub fn new(format: Arc<AnswerFormat>, vocab: Vocab<'m>) -> Result<Self, RequestError> {
+        let mut constraint = Self {
             vocab,
-            grammar: rules.grammar(vocab)?,
-            phase: Phase::Opening,
+            grammar: format.grammar(vocab)?,
+            section: Section::Opening,
             written: Vec::new(),
-            thoughts: Vec::new(),
+            reasoning_tokens: Vec::new(),
             forced: VecDeque::new(),
-            owes_call: !rules.call_openings.is_empty(),
-            rules: rules.clone(),
+            owes_call: !format.call_openings.is_empty(),
+            format: format.clone(),
         };
-        let (opening, start) = (&rules.format.opening, &rules.format.reasoning_start);
+        let (opening, start) = (&format.syntax.opening, &format.syntax.reasoning_start);
         if start.is_empty() {
-            guide.phase = Phase::Answering;
+            constraint.section = Section::Answering;
         } else if let Some(at) = opening.find(start) {
             // The template has begun the reasoning itself, and perhaps ended it.
-            guide.follow(&opening.as_bytes()[at..]);
+            constraint.follow(&opening.as_bytes()[at..]);
         }
-        Ok(guide)
+        Ok(constraint)
     }
 
     pub fn reasoning_tokens(&self) -> u32 {
-        self.thoughts.len() as u32
+        self.reasoning_tokens.len() as u32
     }
 
-    /// The next token of the mark that ends reasoning, once its budget is spent.
+    /// The next token of the tag that ends reasoning, once its budget is spent.
     pub fn forced(&mut self) -> Option<Token> {
         if self.forced.is_empty() && self.is_out_of_budget() {
-            self.forced.extend(&self.rules.end_of_reasoning);
+            self.forced.extend(&self.format.end_of_reasoning);
         }
         self.forced.pop_front()
     }
@@ -99,15 +99,16 @@ impl<'m> Guide<'m> {
 
     /// Moves on by a token, which adds `bytes` to the answer.
     pub fn accept(&mut self, token: Token, bytes: &[u8]) -> Result<(), &'static str> {
-        let (was_reasoning, was_bound) = (self.phase == Phase::Reasoning, self.grammar().is_some());
+        let (was_reasoning, was_bound) =
+            (self.section == Section::Reasoning, self.grammar().is_some());
         if was_reasoning {
-            self.thoughts
+            self.reasoning_tokens
                 .push((token, self.written.len() + bytes.len()));
         }
         let unseen: Vec<Token> = match self.follow(bytes) {
             _ if was_bound => vec![token],
             // The end of reasoning can be the trigger of a call, or a part of it.
-            Some(end_starts_at) => (self.thoughts.iter())
+            Some(end_starts_at) => (self.reasoning_tokens.iter())
                 .filter_map(|&(token, ends_at)| (ends_at > end_starts_at).then_some(token))
                 .collect(),
             None => Vec::new(),
@@ -122,7 +123,7 @@ impl<'m> Guide<'m> {
 
     /// A call that is only mentioned while reasoning must not trigger the grammar.
     fn grammar(&self) -> Option<&Grammar<'m>> {
-        let rests = self.rules.format.lazy && self.phase == Phase::Reasoning;
+        let rests = self.format.syntax.lazy && self.section == Section::Reasoning;
         self.grammar.as_ref().filter(|_| !rests)
     }
 
@@ -130,19 +131,23 @@ impl<'m> Guide<'m> {
         let Some(grammar) = self.grammar() else {
             return tokens.collect();
         };
-        let must_open = self.owes_call && self.phase != Phase::Reasoning;
+        let must_open = self.owes_call && self.section != Section::Reasoning;
         grammar.allowed(tokens.filter(|token| {
-            !self.rules.unspelt.contains(token) && (!must_open || self.begins(next, *token))
+            !self.format.hidden_tokens.contains(token) && (!must_open || self.begins(next, *token))
         }))
     }
 
     fn begins(&self, next: Next, token: Token) -> bool {
-        let written = [&self.written[..], &self.rules.spell(token, self.vocab)].concat();
+        let written = [
+            &self.written[..],
+            &self.format.token_bytes(token, self.vocab),
+        ]
+        .concat();
         let text = written.trim_ascii_start();
-        let may_reason = next == Next::CallOrReasoning && self.phase == Phase::Opening;
-        let reasoning = may_reason.then_some(&self.rules.format.reasoning_start);
+        let may_reason = next == Next::CallOrReasoning && self.section == Section::Opening;
+        let reasoning = may_reason.then_some(&self.format.syntax.reasoning_start);
         let mut openings = self
-            .rules
+            .format
             .call_openings
             .iter()
             .chain(reasoning)
@@ -159,32 +164,32 @@ impl<'m> Guide<'m> {
                 .is_none_or(|end| end.invalid().is_empty())
         };
         let is_spent = |budget| self.reasoning_tokens() >= budget;
-        self.phase == Phase::Reasoning
-            && self.rules.reasoning_budget.is_some_and(is_spent)
+        self.section == Section::Reasoning
+            && self.format.reasoning_budget.is_some_and(is_spent)
             && ends_whole()
     }
 
-    /// If these bytes end the reasoning, returns where in it the closing mark starts.
+    /// If these bytes end the reasoning, returns where in it the closing tag starts.
     fn follow(&mut self, bytes: &[u8]) -> Option<usize> {
-        if self.phase == Phase::Answering && !self.owes_call {
+        if self.section == Section::Answering && !self.owes_call {
             return None;
         }
-        let (rules, mut closed_at) = (&self.rules, None);
+        let (format, mut closed_at) = (&self.format, None);
         self.written.extend(bytes);
-        if self.phase == Phase::Opening {
+        if self.section == Section::Opening {
             let (text, start) = (
                 self.written.trim_ascii_start(),
-                rules.format.reasoning_start.as_bytes(),
+                format.syntax.reasoning_start.as_bytes(),
             );
             if let Some(rest) = text.strip_prefix(start) {
-                (self.phase, self.written) = (Phase::Reasoning, rest.to_vec());
+                (self.section, self.written) = (Section::Reasoning, rest.to_vec());
             } else if !start.starts_with(text) {
-                self.phase = Phase::Answering;
+                self.section = Section::Answering;
             }
         }
-        if self.phase == Phase::Reasoning {
-            let ends = rules
-                .format
+        if self.section == Section::Reasoning {
+            let ends = format
+                .syntax
                 .reasoning_ends
                 .iter()
                 .filter(|end| !end.is_empty());
@@ -196,14 +201,14 @@ impl<'m> Guide<'m> {
                 Some((from + at, end))
             });
             let (at, end) = found.min()?;
-            let opens_call = rules.call_openings.contains(end);
+            let opens_call = format.call_openings.contains(end);
             self.written
                 .drain(..if opens_call { at } else { at + end.len() });
             self.forced.clear();
-            (self.phase, closed_at) = (Phase::Answering, Some(at));
+            (self.section, closed_at) = (Section::Answering, Some(at));
         }
         let text = self.written.trim_ascii_start();
-        self.owes_call &= !rules
+        self.owes_call &= !format
             .call_openings
             .iter()
             .any(|opening| text.starts_with(opening.as_bytes()));

@@ -1,3 +1,5 @@
+//! The syntax and the limits that all answers to one conversation keep to.
+
 use std::collections::HashSet;
 
 use berth_ggml::{Format, Grammar, Parser, Token, Vocab};
@@ -6,16 +8,15 @@ use berth_protocol::{Chat, RequestError, ToolChoice};
 use crate::error::invalid;
 use crate::serve::control_tokens::ControlTokens;
 
-/// What all answers to one conversation keep to.
 #[derive(Default)]
-pub struct Rules {
-    pub(super) format: Format,
+pub struct AnswerFormat {
+    pub(super) syntax: Format,
     /// `None` where an answer is only ever text.
     pub(super) parser: Option<Parser>,
-    /// The control tokens that mark an answer's parts.
+    /// The control tokens that the parser needs to see, such as the tags of a tool call.
     pub(super) preserved_tokens: HashSet<Token>,
-    /// The other control tokens. A grammar would take them for their spelling, and they have none.
-    pub(super) unspelt: HashSet<Token>,
+    /// The other control tokens. A grammar would match their text, but they add none to an answer.
+    pub(super) hidden_tokens: HashSet<Token>,
     /// Where a call is required, the ways in which one begins.
     pub(super) call_openings: Vec<String>,
     pub(super) single_call: bool,
@@ -23,48 +24,50 @@ pub struct Rules {
     pub(super) end_of_reasoning: Vec<Token>,
 }
 
-impl Rules {
+impl AnswerFormat {
     pub(super) fn new(
-        format: Format,
+        syntax: Format,
         chat: &Chat,
         vocab: Vocab,
         control: &ControlTokens,
     ) -> Result<Self, RequestError> {
-        let reasoning = format
+        let reasoning = syntax
             .reasoning_ends
             .iter()
-            .chain([&format.reasoning_start]);
-        let tags = format
+            .chain([&syntax.reasoning_start]);
+        let tags = syntax
             .preserved_tokens
             .iter()
-            .chain(&format.stops)
+            .chain(&syntax.stops)
             .chain(reasoning);
         let tags: Vec<_> = tags.filter(|tag| !tag.is_empty()).collect();
-        let (preserved_tokens, unspelt): (Vec<_>, Vec<_>) = (control.all().iter())
-            .filter(|control| !vocab.ends_answer(control.token))
-            .partition(|control| tags.iter().any(|tag| tag.contains(&control.text)));
-        let has_parts = !tags.is_empty() || !chat.tools.is_empty() || chat.schema.is_some();
-        let end_of_reasoning = format.reasoning_ends.first().map_or("", String::as_str);
+        let (mut preserved_tokens, mut hidden_tokens) = (HashSet::new(), HashSet::new());
+        for control in control.all() {
+            match tags.iter().any(|tag| tag.contains(&control.text)) {
+                _ if vocab.ends_answer(control.token) => {}
+                true => _ = preserved_tokens.insert(control.token),
+                false => _ = hidden_tokens.insert(control.token),
+            }
+        }
+        let needs_parser = !tags.is_empty() || !chat.tools.is_empty() || chat.schema.is_some();
+        let end_of_reasoning = syntax.reasoning_ends.first().map_or("", String::as_str);
         Ok(Self {
-            parser: has_parts
-                .then(|| Parser::new(&format))
+            parser: needs_parser
+                .then(|| Parser::new(&syntax))
                 .transpose()
                 .map_err(invalid)?,
-            preserved_tokens: preserved_tokens
-                .iter()
-                .map(|control| control.token)
-                .collect(),
-            unspelt: unspelt.iter().map(|control| control.token).collect(),
+            preserved_tokens,
+            hidden_tokens,
             call_openings: Vec::new(),
             single_call: has_single_call(chat),
             reasoning_budget: chat.reasoning.budget,
             end_of_reasoning: control.tokenize(vocab, end_of_reasoning, str::to_owned)?,
-            format,
+            syntax,
         })
     }
 
     /// What a token adds to the answer.
-    pub(super) fn spell(&self, token: Token, vocab: Vocab) -> Vec<u8> {
+    pub(super) fn token_bytes(&self, token: Token, vocab: Vocab) -> Vec<u8> {
         vocab.bytes(token, self.preserved_tokens.contains(&token))
     }
 
@@ -72,7 +75,7 @@ impl Rules {
         &self,
         vocab: Vocab<'m>,
     ) -> Result<Option<Grammar<'m>>, RequestError> {
-        Grammar::new(vocab, &self.format).map_err(|cause| {
+        Grammar::new(vocab, &self.syntax).map_err(|cause| {
             RequestError::Invalid(format!(
                 "no answer can be held to this schema or these tools: {cause}"
             ))
