@@ -90,8 +90,7 @@ impl ModelFiles {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, FileError> {
         let path = path.as_ref();
         let given = read_shard(path).map_err(|cause| cause.at(path))?;
-        let shards = shard_paths(path, &given.0.metadata).map_err(|cause| cause.at(path))?;
-        let count = shards.len() as u64;
+        let (count, stem) = shard_names(path, &given.0.metadata).map_err(|cause| cause.at(path))?;
         let mut given = Some(given);
         let mut model = Self {
             shards: Vec::new(),
@@ -102,7 +101,11 @@ impl ModelFiles {
             stamp: Stamp(Vec::new()),
         };
         let mut names = HashSet::new();
-        for (index, shard) in (0..).zip(shards) {
+        for index in 0..count {
+            let shard = match stem {
+                Some(stem) => format!("{stem}{}", shard_suffix(index, count)).into(),
+                None => path.to_owned(),
+            };
             let read = given
                 .take_if(|_| shard == path)
                 .map_or_else(|| read_shard(&shard), Ok);
@@ -114,7 +117,9 @@ impl ModelFiles {
                 .at(&shard),
                 cause => cause.at(&shard),
             })?;
-            if count > 1 && header.metadata.u64(SPLIT_INDEX) != Some(index) {
+            // The engine takes the number of shards from the first alone.
+            let counts_otherwise = index == 0 && header.metadata.u64(SPLIT_COUNT) != Some(count);
+            if count > 1 && (counts_otherwise || header.metadata.u64(SPLIT_INDEX) != Some(index)) {
                 return Err(
                     Cause::Foreign(format!("it is not shard {} of {count}", index + 1)).at(&shard),
                 );
@@ -194,7 +199,7 @@ impl ModelFiles {
 
     /// 32 hex digits that a copy or a renamed file shares, and another model does not.
     ///
-    /// Stored heat is filed under this key, so a change to its recipe costs users their warm start.
+    /// Stored heat is filed under this key, so any change to it costs users their warm start.
     pub fn content_key(&self) -> Result<String, FileError> {
         let mut hash = Sha256::new();
         for (shard, path) in self.shards.iter().enumerate() {
@@ -204,25 +209,25 @@ impl ModelFiles {
         Ok(format!("{:.32x}", hash.finalize()))
     }
 
-    /// Fine-tunes share their header, so pieces of tensors count too. They are few, since each
+    /// Fine-tunes share their header, so samples of tensors count too. They are few, since each
     /// costs a seek, and a prime stride keeps them from all falling on one kind of tensor.
     fn sample(&self, shard: usize, hash: &mut Sha256) -> io::Result<()> {
-        const PIECE: u64 = 4096;
+        const SAMPLE_BYTES: u64 = 4096;
         let stride = if self.tensors.len() > 256 { 7 } else { 1 };
         let tensors = self
             .tensors
             .iter()
             .step_by(stride)
             .filter(|tensor| tensor.shard == shard);
-        let pieces = tensors.map(|tensor| {
-            let bytes = tensor.bytes.min(PIECE);
+        let ranges = tensors.map(|tensor| {
+            let bytes = tensor.bytes.min(SAMPLE_BYTES);
             (tensor.offset + (tensor.bytes - bytes) / 2, bytes)
         });
         let file = File::open(&self.shards[shard])?;
-        for (offset, bytes) in [(0, self.header_bytes[shard])].into_iter().chain(pieces) {
-            let mut piece = vec![0; bytes as usize];
-            file.read_exact_at(&mut piece, offset)?;
-            hash.update(piece);
+        for (offset, bytes) in [(0, self.header_bytes[shard])].into_iter().chain(ranges) {
+            let mut sample = vec![0; bytes as usize];
+            file.read_exact_at(&mut sample, offset)?;
+            hash.update(sample);
         }
         Ok(())
     }
@@ -244,10 +249,11 @@ fn read_shard(path: &Path) -> Result<(Header, FileState), Cause> {
     ))
 }
 
-fn shard_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, Cause> {
+/// How many shards there are and, if several, what their paths begin with.
+fn shard_names<'p>(path: &'p Path, metadata: &Metadata) -> Result<(u64, Option<&'p str>), Cause> {
     let count = metadata.u64(SPLIT_COUNT).unwrap_or(1);
     if count <= 1 {
-        return Ok(vec![path.to_owned()]);
+        return Ok((1, None));
     }
     let index = metadata.u64(SPLIT_INDEX).unwrap_or(0);
     if index >= count || count > u16::MAX.into() {
@@ -261,9 +267,7 @@ fn shard_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>, Cause> 
         .to_str()
         .and_then(|path| path.strip_suffix(&suffix))
         .ok_or(Cause::Renamed(suffix))?;
-    Ok((0..count)
-        .map(|index| format!("{stem}{}", shard_suffix(index, count)).into())
-        .collect())
+    Ok((count, Some(stem)))
 }
 
 /// How a model's files stood when it was opened.
@@ -295,5 +299,47 @@ impl FileState {
             length: file.len(),
             modified: (file.mtime(), file.mtime_nsec()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gguf::{TensorShape, TensorType, write_sparse};
+
+    /// Its name says that there are `named` shards, and its header that there are `claimed`.
+    fn shard(folder: &Path, index: u64, named: u64, claimed: u64) -> PathBuf {
+        let mut metadata = Metadata::default();
+        metadata.set(SPLIT_INDEX, index);
+        metadata.set(SPLIT_COUNT, claimed);
+        let tensor = TensorShape {
+            name: index.to_string(),
+            kind: TensorType::F32,
+            dims: vec![1],
+        };
+        let path = folder.join(shard_suffix(index, named));
+        write_sparse(&File::create(&path).unwrap(), &metadata, &[tensor]).unwrap();
+        path
+    }
+
+    #[test]
+    fn a_first_shard_that_counts_the_shards_differently_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let second = shard(folder.path(), 1, 2, 2);
+        for claimed in [0, 1, 3] {
+            let first = shard(folder.path(), 0, 2, claimed);
+            let error = ModelFiles::open(&second).unwrap_err();
+            assert!(error.to_string().contains("not shard 1 of 2"), "{error}");
+            assert_eq!(error.path, first);
+        }
+        shard(folder.path(), 0, 2, 2);
+        assert_eq!(ModelFiles::open(&second).unwrap().shards().len(), 2);
+    }
+
+    #[test]
+    fn a_claim_of_many_shards_ends_at_the_first_that_is_missing() {
+        let folder = tempfile::tempdir().unwrap();
+        let error = ModelFiles::open(shard(folder.path(), 0, 65535, 65535)).unwrap_err();
+        assert!(error.to_string().contains("shard 2 of 65535"), "{error}");
     }
 }

@@ -156,12 +156,12 @@ impl<R: BufRead> Reader<R> {
         self.check_room(bytes)?;
         self.at += bytes;
         while bytes > 0 {
-            let piece = bytes.min(self.file.fill_buf()?.len() as u64);
-            if piece == 0 {
+            let skipped = bytes.min(self.file.fill_buf()?.len() as u64);
+            if skipped == 0 {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
-            self.file.consume(piece as usize);
-            bytes -= piece;
+            self.file.consume(skipped as usize);
+            bytes -= skipped;
         }
         Ok(())
     }
