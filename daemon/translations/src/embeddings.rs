@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{ApiError, Fields, reading};
 
-const MOST_INPUTS: usize = 2048;
+const MAX_INPUTS: usize = 2048;
 
 /// Typed, because millions of numbers would take many times their size as JSON values.
 #[derive(Serialize)]
@@ -39,9 +39,9 @@ pub fn parse(mut fields: Fields) -> Result<(Task, List), ApiError> {
     let model = reading::model(&mut fields)?;
     let task = Task::Embed {
         inputs: inputs(&mut fields)?,
-        dimensions: fields.whole("dimensions", 1..=u32::MAX)?,
+        dimensions: fields.integer("dimensions", 1..=u32::MAX)?,
     };
-    let encode = match fields.word("encoding_format", &["float", "base64"])? {
+    let encode = match fields.one_of("encoding_format", &["float", "base64"])? {
         Some("base64") => base64,
         _ => Encoded::Floats,
     };
@@ -78,16 +78,16 @@ impl List {
 
 fn inputs(fields: &mut Fields) -> Result<Vec<Input>, ApiError> {
     let inputs = reading::inputs(fields, "input")?;
-    if inputs.len() > MOST_INPUTS {
-        let problem = format!("has {} items, and the limit is {MOST_INPUTS}", inputs.len());
-        return Err(fields.fault("input", &problem));
+    if inputs.len() > MAX_INPUTS {
+        let problem = format!("has {} items, and the limit is {MAX_INPUTS}", inputs.len());
+        return Err(fields.error("input", &problem));
     }
     let is_empty = |input: &Input| match input {
         Input::Text(text) => text.is_empty(),
         Input::Tokens(tokens) => tokens.is_empty(),
     };
     match inputs.iter().position(is_empty) {
-        Some(index) => Err(fields.fault(&format!("input[{index}]"), "is empty. Leave it out")),
+        Some(index) => Err(fields.error(&format!("input[{index}]"), "is empty. Leave it out")),
         None => Ok(inputs),
     }
 }

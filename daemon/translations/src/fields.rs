@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::ApiError;
 
 /// Also keeps what goes to a worker, in its wrapping, within what the worker's parser takes.
-pub const DEEPEST: usize = 64;
+pub const MAX_DEPTH: usize = 64;
 
 /// Lists and objects inside one another.
 pub fn depth(value: &Value) -> usize {
@@ -28,10 +28,10 @@ pub struct Fields {
 
 impl Fields {
     pub fn new(body: Map<String, Value>) -> Result<Self, ApiError> {
-        match body.iter().find(|(_, value)| depth(value) > DEEPEST) {
+        match body.iter().find(|(_, value)| depth(value) > MAX_DEPTH) {
             Some((name, _)) => Err(ApiError::field(
                 name,
-                &format!("is nested more than {DEEPEST} levels deep"),
+                &format!("is nested more than {MAX_DEPTH} levels deep"),
             )),
             None => Ok(Self::at(String::new(), body)),
         }
@@ -41,7 +41,7 @@ impl Fields {
     pub fn inner(&self, name: &str, value: Value) -> Result<Self, ApiError> {
         match value {
             Value::Object(object) => Ok(Self::at(format!("{}{name}.", self.prefix), object)),
-            _ => Err(self.fault(name, "must be an object")),
+            _ => Err(self.error(name, "must be an object")),
         }
     }
 
@@ -51,7 +51,7 @@ impl Fields {
         Self { prefix, rest }
     }
 
-    pub fn fault(&self, name: &str, problem: &str) -> ApiError {
+    pub fn error(&self, name: &str, problem: &str) -> ApiError {
         ApiError::field(&format!("{}{name}", self.prefix), problem)
     }
 
@@ -71,18 +71,18 @@ impl Fields {
     }
 
     /// The objects in the list under `name`, if there is one.
-    pub fn list(&mut self, name: &str, most: usize) -> Result<Vec<Self>, ApiError> {
+    pub fn list(&mut self, name: &str, limit: usize) -> Result<Vec<Self>, ApiError> {
         match self.take_value(name) {
             None => Ok(Vec::new()),
-            Some(Value::Array(items)) if items.len() > most => {
-                let problem = format!("has {} items, and the limit is {most}", items.len());
-                Err(self.fault(name, &problem))
+            Some(Value::Array(items)) if items.len() > limit => {
+                let problem = format!("has {} items, and the limit is {limit}", items.len());
+                Err(self.error(name, &problem))
             }
             Some(Value::Array(items)) => (0..)
                 .zip(items)
                 .map(|(index, item)| self.inner(&format!("{name}[{index}]"), item))
                 .collect(),
-            Some(_) => Err(self.fault(name, "must be a list")),
+            Some(_) => Err(self.error(name, "must be a list")),
         }
     }
 
@@ -100,19 +100,19 @@ impl Fields {
             .take_value(name)
             .map(serde_json::from_value)
             .transpose();
-        value.map_err(|_| self.fault(name, &format!("must be {kind}")))
+        value.map_err(|_| self.error(name, &format!("must be {kind}")))
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str, kind: &str) -> Result<T, ApiError> {
         self.take(name, kind)?
-            .ok_or_else(|| self.fault(name, &format!("is required, as {kind}")))
+            .ok_or_else(|| self.error(name, &format!("is required, as {kind}")))
     }
 
     pub fn string(&mut self, name: &str) -> Result<Option<String>, ApiError> {
         self.take(name, "a string")
     }
 
-    pub fn word(
+    pub fn one_of(
         &mut self,
         name: &str,
         words: &[&'static str],
@@ -122,7 +122,7 @@ impl Fields {
         };
         let unknown = || {
             let (given, words) = (given.to_string(), any_of(words));
-            self.fault(
+            self.error(
                 name,
                 &format!("is not supported as {given:.60}. Use {words}"),
             )
@@ -131,13 +131,13 @@ impl Fields {
         word.map(Some).ok_or_else(unknown)
     }
 
-    pub fn require_word(
+    pub fn require_one_of(
         &mut self,
         name: &str,
         words: &[&'static str],
     ) -> Result<&'static str, ApiError> {
-        self.word(name, words)?
-            .ok_or_else(|| self.fault(name, &format!("is required, as {}", any_of(words))))
+        self.one_of(name, words)?
+            .ok_or_else(|| self.error(name, &format!("is required, as {}", any_of(words))))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
@@ -152,7 +152,7 @@ impl Fields {
         self.within(name, "a number", range)
     }
 
-    pub fn whole<T: DeserializeOwned + PartialOrd + Display>(
+    pub fn integer<T: DeserializeOwned + PartialOrd + Display>(
         &mut self,
         name: &str,
         range: RangeInclusive<T>,
@@ -169,7 +169,7 @@ impl Fields {
         let kind = format!("{kind} from {} to {}", range.start(), range.end());
         match self.take(name, &kind)? {
             Some(number) if !range.contains(&number) => {
-                Err(self.fault(name, &format!("must be {kind}")))
+                Err(self.error(name, &format!("must be {kind}")))
             }
             number => Ok(number),
         }
@@ -178,7 +178,7 @@ impl Fields {
     /// Accepts a field only with a value that asks for nothing.
     pub fn only(&mut self, name: &str, neutral: &[Value]) -> Result<(), ApiError> {
         match self.take_value(name) {
-            Some(value) if !neutral.contains(&value) => Err(self.fault(
+            Some(value) if !neutral.contains(&value) => Err(self.error(
                 name,
                 &format!("is supported only as {}. Leave it out", neutral[0]),
             )),
@@ -193,7 +193,7 @@ impl Fields {
             .keys()
             .find(|name| !harmless.contains(&name.as_str()))
         {
-            Some(name) => Err(self.fault(name, "is not supported. Leave it out")),
+            Some(name) => Err(self.error(name, "is not supported. Leave it out")),
             None => Ok(()),
         }
     }

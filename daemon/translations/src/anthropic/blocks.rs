@@ -6,19 +6,19 @@ use serde_json::{Value, json};
 
 use crate::ApiError;
 use crate::fields::Fields;
-use crate::reading::conversation::{self, Conversation, MOST_MESSAGES};
+use crate::reading::conversation::{self, Conversation, MAX_MESSAGES};
 
 /// Begins the signature of every thinking block. Thinking that is not shown follows, in base64.
 pub const SIGNATURE: &str = "berth:";
 
 /// Claude Code sends a system block that begins so. It is not for the model, and it changes with
 /// every request, which would spoil the cached prefix.
-const BILLING_NOTE: &str = "x-anthropic-billing-header:";
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 pub fn messages(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
     let mut conversation = Conversation::default();
     let mut system = conversation::text(fields, "system")?.unwrap_or_default();
-    if system.starts_with(BILLING_NOTE) {
+    if system.starts_with(BILLING_HEADER) {
         system.drain(..system.find('\n').map_or(system.len(), |end| end + 1));
     }
     if !system.is_empty() {
@@ -27,7 +27,7 @@ pub fn messages(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
     for mut message in conversation::messages(fields, "messages")? {
         let role = conversation::role(&mut message, &["user", "assistant", "system"])?;
         if message.peek("content").is_some_and(Value::is_array) {
-            for block in message.list("content", MOST_MESSAGES)? {
+            for block in message.list("content", MAX_MESSAGES)? {
                 add_block(&mut conversation, role, block)?;
             }
         } else {
@@ -49,7 +49,7 @@ fn add_block(
         Role::User => &["text", "tool_result"],
         _ => &["text"],
     };
-    match block.require_word("type", kinds)? {
+    match block.require_one_of("type", kinds)? {
         "tool_use" => conversation.add_call(ToolCall {
             id: block.require("id", "a string")?,
             name: block.require("name", "a string")?,
@@ -57,7 +57,7 @@ fn add_block(
         }),
         "tool_result" => {
             let mut result = conversation::text(&mut block, "content")?.unwrap_or_default();
-            let status = block.word("status", &["completed", "failed"])?;
+            let status = block.one_of("status", &["completed", "failed"])?;
             // Templates have no flag for it.
             if block.flag("is_error")? || status == Some("failed") {
                 result.insert_str(0, "Error: ");

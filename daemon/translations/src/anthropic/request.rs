@@ -7,7 +7,7 @@ use super::blocks;
 use super::reply::MessageWriter;
 use crate::ApiError;
 use crate::fields::Fields;
-use crate::reading::tools::{self, MOST_TOOLS, Offer};
+use crate::reading::tools::{self, MAX_TOOLS, ToolSettings};
 use crate::reading::{self, settings};
 use crate::writing::GenerationRequest;
 
@@ -20,12 +20,12 @@ const HINTS: [&str; 6] = [
     "inference_geo",
     "diagnostics",
 ];
-const MOST_EDITS: usize = 16;
+const MAX_EDITS: usize = 16;
 
 pub fn parse(mut fields: Fields) -> Result<GenerationRequest<MessageWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
     let max_tokens = settings::token_limit(&mut fields, "max_tokens")?
-        .ok_or_else(|| fields.fault("max_tokens", "is required, as a whole number"))?;
+        .ok_or_else(|| fields.error("max_tokens", "is required, as a whole number"))?;
     let thinking = fields.peek("thinking");
     let omits_thinking = thinking.is_some_and(|thinking| thinking["display"] == "omitted");
     let generation = Generation {
@@ -76,7 +76,7 @@ fn chat(fields: &mut Fields) -> Result<Chat, ApiError> {
         messages,
         schema: format.map(schema).transpose()?,
         reasoning,
-        ..offer(fields)?.into_chat()?
+        ..tool_settings(fields)?.into_chat()?
     })
 }
 
@@ -85,15 +85,15 @@ fn thinking_budget(fields: &mut Fields) -> Result<Option<u32>, ApiError> {
     let Some(mut thinking) = fields.optional_section("thinking")? else {
         return Ok(Some(0));
     };
-    let kind = thinking.require_word("type", &["enabled", "adaptive", "disabled"])?;
-    let budget = thinking.whole("budget_tokens", 0..=u32::MAX)?;
+    let kind = thinking.require_one_of("type", &["enabled", "adaptive", "disabled"])?;
+    let budget = thinking.integer("budget_tokens", 0..=u32::MAX)?;
     thinking.string("display")?;
     thinking.finish(&[])?;
     Ok(if kind == "disabled" { Some(0) } else { budget })
 }
 
 fn schema(mut format: Fields) -> Result<Value, ApiError> {
-    format.require_word("type", &["json_schema"])?;
+    format.require_one_of("type", &["json_schema"])?;
     let schema = tools::required_schema(&mut format)?;
     format.finish(&[])?;
     Ok(schema)
@@ -101,22 +101,22 @@ fn schema(mut format: Fields) -> Result<Value, ApiError> {
 
 /// Takes only the edit that changes nothing, which Claude Code sends with every request.
 fn context_management(mut fields: Fields) -> Result<(), ApiError> {
-    for mut edit in fields.list("edits", MOST_EDITS)? {
-        edit.require_word("type", &["clear_thinking_20251015"])?;
+    for mut edit in fields.list("edits", MAX_EDITS)? {
+        edit.require_one_of("type", &["clear_thinking_20251015"])?;
         let keep = edit.take_value("keep").unwrap_or_default();
         if keep != "all" && keep["type"] != "all" {
-            return Err(edit.fault("keep", "is supported only as \"all\""));
+            return Err(edit.error("keep", "is supported only as \"all\""));
         }
         edit.finish(&[])?;
     }
     fields.finish(&[])
 }
 
-fn offer(fields: &mut Fields) -> Result<Offer, ApiError> {
-    let tools = fields.list("tools", MOST_TOOLS)?.into_iter().map(tool);
+fn tool_settings(fields: &mut Fields) -> Result<ToolSettings, ApiError> {
+    let tools = fields.list("tools", MAX_TOOLS)?.into_iter().map(tool);
     let tools = tools.collect::<Result<_, _>>()?;
     let mut given = fields.section("tool_choice")?;
-    let choice = match given.word("type", &["auto", "any", "tool", "none"])? {
+    let choice = match given.one_of("type", &["auto", "any", "tool", "none"])? {
         Some("any") => ToolChoice::Required,
         Some("tool") => ToolChoice::Named(tools::name(&mut given)?),
         Some("none") => ToolChoice::None,
@@ -124,7 +124,7 @@ fn offer(fields: &mut Fields) -> Result<Offer, ApiError> {
     };
     let single_call = given.flag("disable_parallel_tool_use")?;
     given.finish(&[])?;
-    Ok(Offer {
+    Ok(ToolSettings {
         tools,
         choice,
         single_call,
@@ -132,7 +132,7 @@ fn offer(fields: &mut Fields) -> Result<Offer, ApiError> {
 }
 
 fn tool(mut fields: Fields) -> Result<Tool, ApiError> {
-    fields.word("type", &["custom"])?;
+    fields.one_of("type", &["custom"])?;
     let mut tool = tools::tool(&mut fields, "input_schema")?;
     if let Some(examples) = fields.take_value("input_examples") {
         tool.description += &format!("\nExamples of input: {examples}");

@@ -7,7 +7,7 @@ use super::reply::{CompletionWriter, Shape};
 use crate::ApiError;
 use crate::fields::Fields;
 use crate::reading::conversation::{self, Conversation};
-use crate::reading::tools::{self, MOST_TOOLS, Offer};
+use crate::reading::tools::{self, MAX_TOOLS, ToolSettings};
 use crate::reading::{self, settings};
 use crate::writing::GenerationRequest;
 
@@ -23,12 +23,12 @@ pub const HINTS: [&str; 8] = [
     "prompt_cache_retention",
 ];
 
-const MOST_CHOICES: u32 = 128;
+const MAX_CHOICES: u32 = 128;
 /// OpenAI's default for a completion, which has no template to end it.
 const COMPLETION_TOKENS: u32 = 16;
 
 /// Hints for a cache, and what the clients' libraries add to an answer that they send back.
-const MESSAGE_NOTES: [&str; 6] = [
+const IGNORED_IN_MESSAGE: [&str; 6] = [
     "cache_control",
     "annotations",
     "parsed",
@@ -39,8 +39,9 @@ const MESSAGE_NOTES: [&str; 6] = [
 
 pub fn parse_chat(mut fields: Fields) -> Result<GenerationRequest<CompletionWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
-    let tools = fields.list("tools", MOST_TOOLS)?.into_iter().map(tool);
-    let offer = Offer::with_openai_choice(tools.collect::<Result<_, _>>()?, &mut fields)?;
+    let tools = fields.list("tools", MAX_TOOLS)?.into_iter().map(tool);
+    let tool_settings =
+        ToolSettings::with_openai_choice(tools.collect::<Result<_, _>>()?, &mut fields)?;
     let format = fields.optional_section("response_format")?;
     let variables = tools::object(&mut fields, "chat_template_kwargs")?;
     let chat = Chat {
@@ -52,7 +53,7 @@ pub fn parse_chat(mut fields: Fields) -> Result<GenerationRequest<CompletionWrit
             .and_then(Value::as_object)
             .cloned()
             .unwrap_or_default(),
-        ..offer.into_chat()?
+        ..tool_settings.into_chat()?
     };
     let logprobs = match (
         fields.flag("logprobs")?,
@@ -60,10 +61,10 @@ pub fn parse_chat(mut fields: Fields) -> Result<GenerationRequest<CompletionWrit
     ) {
         (true, alternatives) => alternatives.or(Some(0)),
         (false, None | Some(0)) => None,
-        (false, Some(_)) => return Err(fields.fault("top_logprobs", "needs `logprobs` to be true")),
+        (false, Some(_)) => return Err(fields.error("top_logprobs", "needs `logprobs` to be true")),
     };
     fields.only("verbosity", &[json!("medium")])?;
-    call(fields, model, Prompt::Chat(Box::new(chat)), logprobs)
+    generation_request(fields, model, Prompt::Chat(Box::new(chat)), logprobs)
 }
 
 pub fn parse_completion(
@@ -71,18 +72,21 @@ pub fn parse_completion(
 ) -> Result<GenerationRequest<CompletionWriter>, ApiError> {
     let model = reading::model(&mut fields)?;
     let Ok([input]) = <[_; 1]>::try_from(reading::inputs(&mut fields, "prompt")?) else {
-        return Err(fields.fault("prompt", "holds several prompts. Send a request for each"));
+        return Err(fields.error("prompt", "holds several prompts. Send a request for each"));
     };
     let logprobs = settings::alternatives(&mut fields, "logprobs")?;
     fields.only("response_format", &[json!({ "type": "text" })])?;
     fields.only("tool_choice", &[json!("none"), json!("auto")])?;
-    let mut call = call(fields, model, Prompt::Raw(input), logprobs)?;
-    call.generation.max_tokens.get_or_insert(COMPLETION_TOKENS);
-    Ok(call)
+    let mut request = generation_request(fields, model, Prompt::Raw(input), logprobs)?;
+    request
+        .generation
+        .max_tokens
+        .get_or_insert(COMPLETION_TOKENS);
+    Ok(request)
 }
 
 /// Reads the fields that both have, and refuses what is left.
-fn call(
+fn generation_request(
     mut fields: Fields,
     model: String,
     prompt: Prompt,
@@ -98,7 +102,7 @@ fn call(
     let new_limit = settings::token_limit(&mut fields, "max_completion_tokens")?;
     let generation = Generation {
         prompt,
-        choices: fields.whole("n", 1..=MOST_CHOICES)?.unwrap_or(1),
+        choices: fields.integer("n", 1..=MAX_CHOICES)?.unwrap_or(1),
         max_tokens: old_limit.into_iter().chain(new_limit).min(),
         logprobs,
         stop: settings::stops(&mut fields, "stop")?,
@@ -122,7 +126,7 @@ fn call(
 }
 
 fn tool(mut fields: Fields) -> Result<Tool, ApiError> {
-    fields.word("type", &["function"])?;
+    fields.one_of("type", &["function"])?;
     let mut function = fields.section("function")?;
     let tool = tools::tool(&mut function, "parameters")?;
     function.finish(&["cache_control"])?;
@@ -146,7 +150,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
             message.reasoning = reasoning
                 .or(fields.string("reasoning")?)
                 .unwrap_or_default();
-            let calls = fields.list("tool_calls", conversation::MOST_MESSAGES)?;
+            let calls = fields.list("tool_calls", conversation::MAX_MESSAGES)?;
             message.tool_calls = calls.into_iter().map(tool_call).collect::<Result<_, _>>()?;
         }
         match role {
@@ -154,13 +158,13 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
             _ => conversation.push(message),
         }
         fields.only("refusal", &[json!("")])?;
-        fields.finish(&MESSAGE_NOTES)?;
+        fields.finish(&IGNORED_IN_MESSAGE)?;
     }
     conversation.finish("messages")
 }
 
 fn tool_call(mut fields: Fields) -> Result<ToolCall, ApiError> {
-    fields.word("type", &["function"])?;
+    fields.one_of("type", &["function"])?;
     let mut function = fields.section("function")?;
     let call = ToolCall {
         id: fields.require("id", "a string")?,
@@ -291,6 +295,25 @@ mod tests {
             (messages[1].role, messages[1].name.as_deref()),
             (Role::Tool, Some("B"))
         );
+    }
+
+    #[test]
+    fn results_cannot_multiply_a_long_name() {
+        let request = |name: String, results| {
+            let call = json!({ "id": "1", "function": { "name": name } });
+            let mut messages = vec![json!({ "role": "assistant", "tool_calls": [call] })];
+            messages.extend(vec![
+                json!({ "role": "tool", "tool_call_id": "1" });
+                results
+            ]);
+            json!({ "messages": messages })
+        };
+        let long = request("f".repeat(32 << 10), 900);
+        assert_refused(parse, json!({ "messages[1].tool_call_id": long }));
+        // The longest that a namespace and a name make, in the longest conversation.
+        let name = "é".repeat(514);
+        let mut messages = chat(request(name.clone(), conversation::MAX_MESSAGES - 1)).messages;
+        assert_eq!(messages.pop().unwrap().name, Some(name));
     }
 
     #[test]

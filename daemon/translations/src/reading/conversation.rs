@@ -5,14 +5,18 @@ use std::collections::HashMap;
 use berth_protocol::{Message, Role, ToolCall};
 use serde_json::{Value, json};
 
+use super::tools::MAX_NAME_CHARS;
 use crate::ApiError;
-use crate::fields::{DEEPEST, Fields, depth};
+use crate::fields::{Fields, MAX_DEPTH, depth};
 
 /// Also the most parts of one message.
-pub const MOST_MESSAGES: usize = 16_384;
+pub const MAX_MESSAGES: usize = 16_384;
+
+/// Of a tool with its namespace.
+const MAX_CALL_NAME_CHARS: usize = 2 * MAX_NAME_CHARS + "__".len();
 
 /// Hints for a cache, and what the clients' libraries add to the text of an answer.
-const PART_NOTES: [&str; 7] = [
+const IGNORED_IN_PART: [&str; 7] = [
     "cache_control",
     "prompt_cache_breakpoint",
     "annotations",
@@ -24,15 +28,15 @@ const PART_NOTES: [&str; 7] = [
 
 /// The list of messages under `name`, which has at least one.
 pub fn messages(fields: &mut Fields, name: &str) -> Result<Vec<Fields>, ApiError> {
-    let list = fields.list(name, MOST_MESSAGES)?;
+    let list = fields.list(name, MAX_MESSAGES)?;
     if list.is_empty() {
-        return Err(fields.fault(name, "is required, with at least one message"));
+        return Err(fields.error(name, "is required, with at least one message"));
     }
     Ok(list)
 }
 
 pub fn role(fields: &mut Fields, allowed: &[&'static str]) -> Result<Role, ApiError> {
-    Ok(match fields.require_word("role", allowed)? {
+    Ok(match fields.require_one_of("role", allowed)? {
         "user" => Role::User,
         "assistant" => Role::Assistant,
         "tool" => Role::Tool,
@@ -45,7 +49,7 @@ pub fn text(fields: &mut Fields, name: &str) -> Result<Option<String>, ApiError>
     match fields.peek(name) {
         Some(Value::Array(_)) => {
             let parts = fields
-                .list(name, MOST_MESSAGES)?
+                .list(name, MAX_MESSAGES)?
                 .into_iter()
                 .map(|mut part| {
                     let kinds = [
@@ -58,7 +62,7 @@ pub fn text(fields: &mut Fields, name: &str) -> Result<Option<String>, ApiError>
                     let is_text = |kind: &Value| kinds.iter().any(|each| kind == each);
                     match part.take_value("type").filter(|kind| !is_text(kind)) {
                         None => part_text(part),
-                        Some(kind) => Err(part.fault(
+                        Some(kind) => Err(part.error(
                             "type",
                             &format!(
                                 "is not supported as {:.60}. Send only text",
@@ -76,14 +80,14 @@ pub fn text(fields: &mut Fields, name: &str) -> Result<Option<String>, ApiError>
 /// The text of a part whose type has been read.
 pub fn part_text(mut part: Fields) -> Result<String, ApiError> {
     let text = part.require("text", "a string")?;
-    part.finish(&PART_NOTES)?;
+    part.finish(&IGNORED_IN_PART)?;
     Ok(text)
 }
 
 /// A message's `content`, which only the assistant and its tools may leave out.
 pub fn content(fields: &mut Fields, role: Role) -> Result<String, ApiError> {
     match text(fields, "content")? {
-        None if matches!(role, Role::System | Role::User) => Err(fields.fault(
+        None if matches!(role, Role::System | Role::User) => Err(fields.error(
             "content",
             "is required, as a string or a list of text parts",
         )),
@@ -99,11 +103,11 @@ pub fn arguments(fields: &mut Fields, name: &str) -> Result<Value, ApiError> {
         Some(Value::String(text)) if text.trim().is_empty() => Ok(json!({})),
         Some(Value::String(text)) => Ok(serde_json::from_str(&text)
             .ok()
-            .filter(|parsed: &Value| parsed.is_object() && depth(parsed) <= DEEPEST)
+            .filter(|parsed: &Value| parsed.is_object() && depth(parsed) <= MAX_DEPTH)
             // Such as a call that was cut off. Templates need an object, and a refusal would end
             // the conversation for good.
             .unwrap_or_else(|| json!({ "arguments": text }))),
-        Some(_) => Err(fields.fault(name, "must be an object, or the JSON text of one")),
+        Some(_) => Err(fields.error(name, "must be an object, or the JSON text of one")),
     }
 }
 
@@ -132,12 +136,21 @@ impl Conversation {
     ) -> Result<(), ApiError> {
         let id: String = fields.require(id_name, "a string")?;
         let Some(name) = self.called.get(&id) else {
-            return Err(fields.fault(id_name, "is not the id of an earlier tool call"));
+            return Err(fields.error(id_name, "is not the id of an earlier tool call"));
         };
+        // Every result repeats the name, so its length and their number are both bounded here.
+        if name.chars().count() > MAX_CALL_NAME_CHARS {
+            let problem = format!(
+                "is the id of a call whose name is longer than {MAX_CALL_NAME_CHARS} characters. \
+                 Give that call the name of its tool"
+            );
+            return Err(fields.error(id_name, &problem));
+        }
         self.messages.push(Message {
             role: Role::Tool,
             content,
-            name: Some(name.clone()),
+            // `finish` refuses any more.
+            name: (self.messages.len() < MAX_MESSAGES).then(|| name.clone()),
             tool_call_id: Some(id),
             ..Message::default()
         });
@@ -182,9 +195,9 @@ impl Conversation {
     /// `name` is the field that the messages came from.
     pub fn finish(self, name: &str) -> Result<Vec<Message>, ApiError> {
         let count = self.messages.len().max(self.called.len());
-        if count > MOST_MESSAGES {
+        if count > MAX_MESSAGES {
             let problem =
-                format!("has {count} turns or tool calls, and the limit is {MOST_MESSAGES}");
+                format!("has {count} turns or tool calls, and the limit is {MAX_MESSAGES}");
             return Err(ApiError::field(name, &problem));
         }
         Ok(self.messages)

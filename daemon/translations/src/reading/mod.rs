@@ -37,7 +37,7 @@ pub fn inputs(fields: &mut Fields, name: &str) -> Result<Vec<Input>, ApiError> {
         Some(Value::Array(list)) if !list[0].is_number() => list.into_iter().map(input).collect(),
         one => one.and_then(input).map(|input| vec![input]),
     };
-    inputs.ok_or_else(|| fields.fault(name, "must be a string or a list of token ids"))
+    inputs.ok_or_else(|| fields.error(name, "must be a string or a list of token ids"))
 }
 
 #[cfg(test)]

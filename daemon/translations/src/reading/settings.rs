@@ -1,4 +1,4 @@
-//! How an answer is drawn, and where it ends.
+//! How an answer is sampled, and where it ends.
 
 use std::collections::BTreeMap;
 
@@ -8,22 +8,22 @@ use serde_json::Value;
 use crate::ApiError;
 use crate::fields::Fields;
 
-const MOST_ALTERNATIVES: u32 = 20;
-const MOST_STOPS: usize = 64;
-const LONGEST_STOP: usize = 1024;
+const MAX_ALTERNATIVES: u32 = 20;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 pub fn token_limit(fields: &mut Fields, name: &str) -> Result<Option<u32>, ApiError> {
-    fields.whole(name, 1..=u32::MAX)
+    fields.integer(name, 1..=u32::MAX)
 }
 
 /// How many other tokens come with each log-probability.
 pub fn alternatives(fields: &mut Fields, name: &str) -> Result<Option<u32>, ApiError> {
-    fields.whole(name, 0..=MOST_ALTERNATIVES)
+    fields.integer(name, 0..=MAX_ALTERNATIVES)
 }
 
 pub fn effort(fields: &mut Fields, name: &str) -> Result<Reasoning, ApiError> {
-    Ok(match fields.word(name, &EFFORTS)? {
+    Ok(match fields.one_of(name, &EFFORTS)? {
         Some("none") => Reasoning {
             effort: None,
             budget: Some(0),
@@ -37,15 +37,15 @@ pub fn effort(fields: &mut Fields, name: &str) -> Result<Reasoning, ApiError> {
 
 pub fn stops(fields: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
     let kind =
-        format!("a string or a list of up to {MOST_STOPS}, each of at most {LONGEST_STOP} bytes");
+        format!("a string or a list of up to {MAX_STOPS}, each of at most {MAX_STOP_BYTES} bytes");
     let mut stops: Vec<String> = match fields.peek(name) {
         Some(Value::String(_)) => vec![fields.require(name, &kind)?],
         _ => fields.take(name, &kind)?.unwrap_or_default(),
     };
     // A form with its stop field left blank sends an empty string.
     stops.retain(|stop| !stop.is_empty());
-    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
-        return Err(fields.fault(name, &format!("must be {kind}")));
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        return Err(fields.error(name, &format!("must be {kind}")));
     }
     Ok(stops)
 }
@@ -56,14 +56,14 @@ pub fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
         top_p: fields.number("top_p", Sampling::SHARE)?,
         // Other servers turn it off with -1.
         top_k: fields
-            .whole("top_k", -1..=i32::MAX)?
+            .integer("top_k", -1..=i32::MAX)?
             .map(|count| count.max(0).unsigned_abs()),
         min_p: fields.number("min_p", Sampling::SHARE)?,
         repeat_penalty: fields.number("repeat_penalty", Sampling::REPEAT_PENALTY)?,
         presence_penalty: fields.number("presence_penalty", Sampling::PENALTY)?,
         frequency_penalty: fields.number("frequency_penalty", Sampling::PENALTY)?,
         seed: fields
-            .whole("seed", i128::from(i64::MIN)..=u64::MAX.into())?
+            .integer("seed", i128::from(i64::MIN)..=u64::MAX.into())?
             .map(|seed| seed as u64),
         logit_bias: logit_bias(fields)?,
         ignore_eos: fields.flag("ignore_eos")?,
@@ -77,7 +77,7 @@ fn logit_bias(fields: &mut Fields) -> Result<Vec<(i32, f32)>, ApiError> {
         .iter()
         .any(|(&token, bias)| token < 0 || bias.abs() > 100.0)
     {
-        return Err(fields.fault("logit_bias", &format!("must be {KIND}")));
+        return Err(fields.error("logit_bias", &format!("must be {KIND}")));
     }
     Ok(biases.into_iter().collect())
 }

@@ -9,33 +9,33 @@ use serde_json::{Value, json};
 use crate::ApiError;
 use crate::fields::Fields;
 
-pub const MOST_TOOLS: usize = 1024;
-const LONGEST_NAME: usize = 256;
-const LARGEST_OBJECT: usize = 256 << 10;
+pub const MAX_TOOLS: usize = 1024;
+pub const MAX_NAME_CHARS: usize = 256;
+const MAX_OBJECT_BYTES: usize = 256 << 10;
 
 /// A schema, or another object that goes to the worker as it is.
 pub fn object(fields: &mut Fields, name: &str) -> Result<Option<Value>, ApiError> {
     match fields.take_value(name) {
-        Some(value) if !value.is_object() => Err(fields.fault(name, "must be an object")),
-        Some(value) if value.to_string().len() > LARGEST_OBJECT => {
-            let limit = size_text(LARGEST_OBJECT as u64);
-            Err(fields.fault(name, &format!("is larger than {limit}")))
+        Some(value) if !value.is_object() => Err(fields.error(name, "must be an object")),
+        Some(value) if value.to_string().len() > MAX_OBJECT_BYTES => {
+            let limit = size_text(MAX_OBJECT_BYTES as u64);
+            Err(fields.error(name, &format!("is larger than {limit}")))
         }
         value => Ok(value),
     }
 }
 
 pub fn required_schema(fields: &mut Fields) -> Result<Value, ApiError> {
-    object(fields, "schema")?.ok_or_else(|| fields.fault("schema", "is required, as an object"))
+    object(fields, "schema")?.ok_or_else(|| fields.error("schema", "is required, as an object"))
 }
 
 /// The name of a tool or a namespace. Templates put it into JSON and XML without quoting.
 pub fn name(fields: &mut Fields) -> Result<String, ApiError> {
-    let kind = format!("1 to {LONGEST_NAME} letters, digits or any of _-.:/");
+    let kind = format!("1 to {MAX_NAME_CHARS} letters, digits or any of _-.:/");
     let name: String = fields.require("name", &kind)?;
     let plain = |each: char| each.is_alphanumeric() || "_-.:/".contains(each);
-    if !(1..=LONGEST_NAME).contains(&name.chars().count()) || !name.chars().all(plain) {
-        return Err(fields.fault("name", &format!("must be {kind}")));
+    if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) || !name.chars().all(plain) {
+        return Err(fields.error("name", &format!("must be {kind}")));
     }
     Ok(name)
 }
@@ -47,7 +47,7 @@ pub fn tool(fields: &mut Fields, schema_name: &str) -> Result<Tool, ApiError> {
         .filter(|schema| *schema != json!({}))
         .unwrap_or_else(|| json!({ "type": "object", "properties": {} }));
     if parameters.get("type").is_some_and(|kind| kind != "object") {
-        return Err(fields.fault(schema_name, "must have the type \"object\""));
+        return Err(fields.error(schema_name, "must have the type \"object\""));
     }
     Ok(Tool {
         name,
@@ -58,25 +58,25 @@ pub fn tool(fields: &mut Fields, schema_name: &str) -> Result<Tool, ApiError> {
 }
 
 /// The tools of a request, and how they may be called.
-pub struct Offer {
+pub struct ToolSettings {
     pub tools: Vec<Tool>,
     pub choice: ToolChoice,
     pub single_call: bool,
 }
 
-impl Offer {
+impl ToolSettings {
     /// Reads `tool_choice` and `parallel_tool_calls`, as both of OpenAI's APIs have them.
     pub fn with_openai_choice(tools: Vec<Tool>, fields: &mut Fields) -> Result<Self, ApiError> {
         let choice = if fields.peek("tool_choice").is_some_and(Value::is_object) {
             let mut choice = fields.section("tool_choice")?;
-            choice.require_word("type", &["function"])?;
+            choice.require_one_of("type", &["function"])?;
             let mut function = choice.optional_section("function")?;
             let name = name(function.as_mut().unwrap_or(&mut choice))?;
             function.map_or(Ok(()), |function| function.finish(&[]))?;
             choice.finish(&[])?;
             ToolChoice::Named(name)
         } else {
-            match fields.word("tool_choice", &["auto", "none", "required"])? {
+            match fields.one_of("tool_choice", &["auto", "none", "required"])? {
                 Some("none") => ToolChoice::None,
                 Some("required") => ToolChoice::Required,
                 _ => ToolChoice::Auto,
@@ -91,9 +91,9 @@ impl Offer {
 
     /// A chat that has nothing else yet.
     pub fn into_chat(self) -> Result<Chat, ApiError> {
-        if self.tools.len() > MOST_TOOLS {
+        if self.tools.len() > MAX_TOOLS {
             let problem = format!(
-                "has {} tools, and the limit is {MOST_TOOLS}",
+                "has {} tools, and the limit is {MAX_TOOLS}",
                 self.tools.len()
             );
             return Err(ApiError::field("tools", &problem));
@@ -126,7 +126,7 @@ impl Offer {
 pub fn openai_format(mut format: Fields) -> Result<Option<Value>, ApiError> {
     // A schema is enforced whatever `strict` says.
     const LABELS: [&str; 3] = ["name", "description", "strict"];
-    let schema = match format.require_word("type", &["text", "json_object", "json_schema"])? {
+    let schema = match format.require_one_of("type", &["text", "json_object", "json_schema"])? {
         "text" => None,
         "json_object" => Some(json!({ "type": "object" })),
         _ => {

@@ -8,7 +8,7 @@ use crate::fields::Fields;
 use crate::reading::conversation::{self, Conversation};
 
 /// What an item says about itself, and what the clients' libraries add to it.
-const ITEM_NOTES: [&str; 6] = [
+const IGNORED_IN_ITEM: [&str; 6] = [
     "id",
     "status",
     "phase",
@@ -49,9 +49,9 @@ fn add_item(conversation: &mut Conversation, mut item: Fields) -> Result<(), Api
     {
         let problem = "refers to a stored item, and berth stores none. Set `store` to false in \
                        the client, so that it sends the item itself";
-        return Err(item.fault("type", problem));
+        return Err(item.error("type", problem));
     }
-    let notes: &[&str] = match item.word("type", &KINDS)? {
+    let notes: &[&str] = match item.one_of("type", &KINDS)? {
         Some("reasoning") => {
             let summary = conversation::text(&mut item, "summary")?;
             if let Some(text) = conversation::text(&mut item, "content")?.or(summary) {
@@ -83,7 +83,7 @@ fn add_item(conversation: &mut Conversation, mut item: Fields) -> Result<(), Api
             &[]
         }
     };
-    item.finish(&[&ITEM_NOTES, notes].concat())
+    item.finish(&[&IGNORED_IN_ITEM, notes].concat())
 }
 
 /// What the model calls a tool in a namespace, since templates know only a flat list.

@@ -8,7 +8,7 @@ use super::reply::{Namespaced, ResponseWriter};
 use crate::ApiError;
 use crate::fields::Fields;
 use crate::openai::HINTS;
-use crate::reading::tools::{self, MOST_TOOLS, Offer};
+use crate::reading::tools::{self, MAX_TOOLS, ToolSettings};
 use crate::reading::{self, settings};
 use crate::writing::GenerationRequest;
 
@@ -19,7 +19,7 @@ pub fn parse(mut fields: Fields) -> Result<GenerationRequest<ResponseWriter>, Ap
     for name in ["previous_response_id", "conversation", "prompt"] {
         if fields.peek(name).is_some() {
             let problem = "is not supported, as berth stores nothing. Send everything in `input`";
-            return Err(fields.fault(name, problem));
+            return Err(fields.error(name, problem));
         }
     }
     fields.only("background", &[json!(false)])?;
@@ -35,7 +35,7 @@ pub fn parse(mut fields: Fields) -> Result<GenerationRequest<ResponseWriter>, Ap
         messages: input::messages(&mut fields)?,
         schema: format.map_or(Ok(None), tools::openai_format)?,
         reasoning: settings::effort(&mut reasoning, "effort")?,
-        ..Offer::with_openai_choice(tools, &mut fields)?.into_chat()?
+        ..ToolSettings::with_openai_choice(tools, &mut fields)?.into_chat()?
     };
     let summary = reasoning
         .string("summary")?
@@ -93,15 +93,15 @@ fn logprobs(fields: &mut Fields) -> Result<Option<u32>, ApiError> {
 
 fn all_tools(fields: &mut Fields) -> Result<(Vec<Tool>, Namespaced), ApiError> {
     let (mut tools, mut namespaced) = (Vec::new(), Namespaced::new());
-    for mut entry in fields.list("tools", MOST_TOOLS)? {
-        if entry.require_word("type", &["function", "namespace"])? == "function" {
+    for mut entry in fields.list("tools", MAX_TOOLS)? {
+        if entry.require_one_of("type", &["function", "namespace"])? == "function" {
             tools.push(function(entry)?);
             continue;
         }
         let namespace = tools::name(&mut entry)?;
         let mut introduction = entry.string("description")?.filter(|text| !text.is_empty());
-        for mut member in entry.list("tools", MOST_TOOLS)? {
-            member.require_word("type", &["function"])?;
+        for mut member in entry.list("tools", MAX_TOOLS)? {
+            member.require_one_of("type", &["function"])?;
             let mut tool = function(member)?;
             if let Some(introduction) = introduction.take() {
                 tool.description = format!("{introduction}\n{}", tool.description);
