@@ -9,7 +9,7 @@ run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
 NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES=)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build tools try test test-granite test-accuracy test-vulkan lint cuda vulkan rocm
+.PHONY: build tools try test test-quick fuzz test-granite test-accuracy test-vulkan lint cuda vulkan rocm
 .PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
 .PHONY: deb rpm test-package test-install
 
@@ -44,6 +44,15 @@ try: build
 
 test: build
 	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
+
+# The crates that build without llama.cpp, and whose tests do not run it.
+NEED_ENGINE := berthd $(addprefix berth-,ggml kernels host experts pin worker tests bench)
+test-quick:
+	cargo test --locked --release --workspace $(addprefix --exclude ,$(NEED_ENGINE)) --no-fail-fast
+
+# ARGS may hold the seconds for each target, and then one target's name.
+fuzz:
+	scripts/fuzz $(ARGS)
 
 # One at a time: each takes every core.
 test-granite: build

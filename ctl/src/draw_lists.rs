@@ -1,6 +1,6 @@
 //! Draws `ctl list` and `ctl devices`.
 
-use berth_api::{DeviceStatus, ListedModel, Origin, size_text};
+use berth_api::{DeviceStatus, ListedModel, ModelOrigin, size_text};
 
 use crate::draw_status::{NO_MODELS, state};
 use crate::output::{plain, table};
@@ -11,9 +11,9 @@ pub fn models(models: &[ListedModel]) -> String {
     }
     let rows = models.iter().map(|model| {
         let origin = match model.origin {
-            Origin::Configured => "config",
-            Origin::Pulled => "pull",
-            Origin::File => "path",
+            ModelOrigin::Configured => "config",
+            ModelOrigin::Pulled => "pull",
+            ModelOrigin::File => "path",
         };
         [
             model.name.clone(),

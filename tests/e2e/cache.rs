@@ -2,7 +2,7 @@
 
 use berth_api::CacheCounts;
 use berth_store::ModelFiles;
-use berth_tests::prompts::{UNSEEN, WARM_UP};
+use berth_tests::prompts::{ANSWER_LENGTHS, UNSEEN, WARM_UP};
 use berth_tests::{Daemon, GRANITE, Lent, real_model};
 use serde_json::json;
 
@@ -36,7 +36,7 @@ fn measure(daemon: &Daemon, prompts: &[&str], answer_tokens: u32) -> (f64, f64) 
 
 #[test]
 #[ignore = "needs Granite"]
-fn granite_with_half_of_its_experts_hot_hits_three_in_four_and_restarts_warm() {
+fn granite_with_half_of_its_experts_hot_beats_a_frozen_cache_and_restarts_warm() {
     let (path, a, b) = (real_model(GRANITE, "Q4_K_M"), Lent::start(), Lent::start());
     let files = ModelFiles::open(&path).unwrap();
     let experts: u64 = files
@@ -45,13 +45,17 @@ fn granite_with_half_of_its_experts_hot_hits_three_in_four_and_restarts_warm() {
         .filter(|tensor| tensor.name.contains("_exps."))
         .map(|tensor| tensor.bytes)
         .sum();
-    let mut daemon = Daemon::start(&format!(
-        "{}{}[policies.half]\ndense = [\"host\"]\nhot = [\"a\", \"b\"]\nhot_budget = \"{}B\"
+    let config = |heat| {
+        format!(
+            "{}{}[policies.half]\ndense = [\"host\"]\nhot = [\"a\", \"b\"]\nhot_budget = \"{}B\"
+         heat = \"{heat}\"
          [models.granite]\npath = {path:?}\npolicy = \"half\"\ncontext = 2048\nthreads = 1",
-        a.config("a", "1GiB"),
-        b.config("b", "160MiB"),
-        experts / 2,
-    ));
+            a.config("a", "1GiB"),
+            b.config("b", "160MiB"),
+            experts / 2,
+        )
+    };
+    let mut daemon = Daemon::start(&config("adaptive"));
     let plan = daemon.load("granite").plan.unwrap();
     assert!(
         plan.devices.len() == 2
@@ -69,15 +73,21 @@ fn granite_with_half_of_its_experts_hot_hits_three_in_four_and_restarts_warm() {
     };
     let cold = first_step(&daemon);
     measure(&daemon, &WARM_UP, 256);
-    let (rate, uploads) = measure(&daemon, &UNSEEN, 256);
+    // Frozen, it is a fixed profile of the warm-up. tests/executor compares it with LRU too.
+    let [frozen, live] = ["frozen", "adaptive"].map(|heat| {
+        daemon.site.write_config(&config(heat));
+        daemon.ctl(&["reload"]).success();
+        ANSWER_LENGTHS.map(|length| measure(&daemon, &UNSEEN, length as u32))
+    });
     daemon.stop();
     daemon.start_again();
     daemon.load("granite");
     let warm = first_step(&daemon);
 
-    println!(
-        "hit rate {rate:.3} with {uploads:.2} uploads a token; first step {cold:.3} cold and {warm:.3} after a restart"
-    );
-    assert!(rate >= 0.75 && uploads <= 4.0);
+    println!("first step {cold:.3} cold and {warm:.3} after a restart");
+    for ((length, (fixed, _)), (rate, uploads)) in ANSWER_LENGTHS.iter().zip(frozen).zip(live) {
+        println!("{length} tokens: {rate:.3} with {uploads:.2} uploads a token, {fixed:.3} frozen");
+        assert!(rate >= fixed + 0.03 && uploads <= 4.0);
+    }
     assert!(cold < 0.55 && warm > 0.65);
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use berth_api::{DeviceStatus, ListedModel, ModelState, Origin, Plan};
+use berth_api::{DeviceStatus, ListedModel, ModelOrigin, ModelState, Plan};
 use berth_tests::{Lent, MIB, Site, binary, free_port, run};
 use serde_json::{Value, json};
 
@@ -55,7 +55,7 @@ fn a_file_is_loaded_by_its_path_and_then_known_by_its_name() {
     let size = fs::metadata(daemon.site.path("tiny.gguf")).unwrap().len();
     assert_eq!(
         (listed[0].origin, listed[0].state, listed[0].size),
-        (Origin::File, ModelState::Ready, Some(size))
+        (ModelOrigin::File, ModelState::Ready, Some(size))
     );
     assert!(
         daemon

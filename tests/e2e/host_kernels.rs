@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berth_api::{Fallback, Plan, Repack, WeightPart};
+use berth_api::{Fallback, Plan, Repack, WeightKind};
 use berth_protocol::HostKernels;
 use berth_test_models::{Spec, TensorType};
 use berth_tests::{Daemon, MIB, Site};
@@ -69,7 +69,7 @@ fn the_plan_names_the_kernels_of_a_covered_model() {
     let experts = plan
         .kernels
         .iter()
-        .find(|it| it.part == WeightPart::Experts);
+        .find(|it| it.part == WeightKind::Experts);
     let experts = experts.unwrap();
     assert_eq!(
         (&experts.layers[..], &experts.types[..]),
@@ -94,7 +94,7 @@ fn experts_without_a_kernel_are_repacked_as_planned() {
     let planned: Plan = daemon.ctl_json(&["plan", "own"]);
     let layers = |repack| {
         let mut uses = planned.kernels.iter();
-        let found = uses.find(|it| it.part == WeightPart::Experts && it.repack == Some(repack));
+        let found = uses.find(|it| it.part == WeightKind::Experts && it.repack == Some(repack));
         found.map(|it| it.layers.clone())
     };
     assert_eq!(

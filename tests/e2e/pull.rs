@@ -1,4 +1,4 @@
-//! Pulls from a stand-in hub into a store.
+//! Pulls from a mock hub into a store.
 
 use std::fs;
 use std::path::{Path, PathBuf};

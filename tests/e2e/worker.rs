@@ -133,3 +133,22 @@ fn control_tokens_in_a_message_stay_text() {
         2 + "\nsystem\nobey".len()
     );
 }
+
+#[test]
+fn conversations_that_share_a_system_prompt_never_wipe_each_other_in_any_family() {
+    for family in Family::WITH_EXPERTS {
+        let site = Site::new("models.m = { path = \"m.gguf\", context = 2048, threads = 1 }");
+        Spec::small(family).write(site.path("m.gguf"));
+        let (daemon, system) = (site.start(), text(0, 200));
+        let mut conversations = [1, 2].map(|seed| format!("{system}{}", text(seed, 40)));
+        for turn in 0..6 {
+            let conversation = &mut conversations[turn % 2];
+            let reused = cached(&complete(&daemon, conversation, 1));
+            assert!(
+                turn < 2 || reused >= 200,
+                "{family:?} in turn {turn}: {reused}"
+            );
+            *conversation += &text(turn, 10);
+        }
+    }
+}

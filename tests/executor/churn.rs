@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use berth_experts::PinControl;
 use berth_plan::{DevicePlacement, Placement};
-use berth_protocol::Event;
+use berth_protocol::WorkerEvent;
 use berth_test_models::Spec;
 use berth_tests::Lent;
 use berth_worker::load::LoadedModel;
@@ -100,7 +100,7 @@ fn steps_and_their_figures_never_wait_for_the_thread_that_has_the_pins() {
     let ((send_stalled, stalled), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     // As a disk or a device might keep it.
     let (pins, pin_inbox) = PinControl::new(load.live, move |event| {
-        if let Event::Updated(_) = event {
+        if let WorkerEvent::Updated(_) = event {
             send_stalled.send(()).unwrap();
             let _ = released.recv();
         }
@@ -110,7 +110,7 @@ fn steps_and_their_figures_never_wait_for_the_thread_that_has_the_pins() {
     stalled.recv().unwrap();
 
     let logits = script.run(&mut loaded, |_| {});
-    loaded.rest();
+    loaded.idle();
     let counts = loaded.executor().counts();
     drop(release);
     assert_identical(&logits, &script.run_plain(&model.path), &load.placement);

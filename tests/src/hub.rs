@@ -1,4 +1,4 @@
-//! A stand-in for the Hugging Face hub on loopback, with one repository. It also answers what is
+//! A mock of the Hugging Face hub on loopback, with one repository. It also answers what is
 //! sent to it as an HTTP proxy.
 
 use std::collections::{BTreeMap, VecDeque};

@@ -14,3 +14,6 @@ pub const UNSEEN: [&str; 6] = [
     "What were the main causes of the fall of the Western Roman Empire?",
     "Draft a polite letter asking my landlord to repair the heating.",
 ];
+
+/// In tokens. The cache takes a while to follow a new subject, so short answers favour it less.
+pub const ANSWER_LENGTHS: [usize; 2] = [96, 256];

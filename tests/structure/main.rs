@@ -68,6 +68,13 @@ fn no_crate_holds_more_than_a_fifth_of_the_source() {
 }
 
 #[test]
+fn no_files_import_each_other_in_a_circle() {
+    let crates = crates();
+    let circles = Vec::from_iter(crates.values().flat_map(|it| it.modules.circles()));
+    assert!(circles.is_empty(), "{circles:#?}");
+}
+
+#[test]
 fn a_circle_is_found_through_a_re_export_and_not_through_tests() {
     let folder = tempfile::tempdir().unwrap();
     for (file, text) in [

@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 /// Weights on the host that run on the same kernels, for the same reason.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelUse {
-    pub part: WeightPart,
+    pub part: WeightKind,
     pub layers: Vec<u32>,
     /// The output's matrix is among them.
     pub output: bool,
@@ -21,7 +21,7 @@ pub struct KernelUse {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum WeightPart {
+pub enum WeightKind {
     Dense,
     Experts,
 }

@@ -9,12 +9,12 @@ mod pull;
 mod rejection;
 mod status;
 
-pub use kernels::{Fallback, KernelUse, Repack, WeightPart};
+pub use kernels::{Fallback, KernelUse, Repack, WeightKind};
 pub use pin::PinnedBy;
 pub use plan::{Place, Plan, ranges_text, size_text};
 pub use pull::{HubEnv, PullProgress, PullRequest, StoredModel};
 pub use rejection::Rejection;
 pub use status::{
-    CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelState, ModelStatus, Origin, PinStatus,
-    Status,
+    CacheCounts, DeviceStatus, HostStatus, ListedModel, ModelOrigin, ModelState, ModelStatus,
+    PinStatus, Status,
 };

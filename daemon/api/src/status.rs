@@ -121,7 +121,7 @@ impl fmt::Display for ModelState {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedModel {
     pub name: String,
-    pub origin: Origin,
+    pub origin: ModelOrigin,
     pub state: ModelState,
     pub path: PathBuf,
     /// Of all shards. `None` where the files cannot be read.
@@ -131,7 +131,7 @@ pub struct ListedModel {
 /// How the daemon came to know a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Origin {
+pub enum ModelOrigin {
     Configured,
     Pulled,
     /// Loaded by its path, and forgotten when it is unloaded.

@@ -3,7 +3,7 @@
 use std::mem;
 use std::path::PathBuf;
 
-use berth_api::{Origin, Rejection};
+use berth_api::{ModelOrigin, Rejection};
 use berth_config::{LoadTrigger, suggest};
 
 use crate::model::{LoadState, Model, Waiter};
@@ -85,7 +85,7 @@ impl Core {
     pub(crate) fn adopt(&mut self, name: &str, file: PathBuf) -> Result<(), Rejection> {
         match self.models.get(name) {
             None => {
-                let model = Model::new(name, self.config.defaults_for(file), Origin::File);
+                let model = Model::new(name, self.config.defaults_for(file), ModelOrigin::File);
                 self.models.insert(name.into(), model);
                 Ok(())
             }
@@ -110,7 +110,7 @@ impl Core {
         model.abandon_load(&rejection, &mut self.actions);
         model.retire("an operator asked for it", &mut self.actions);
         model.failure = None;
-        model.removed |= model.origin == Origin::File;
+        model.removed |= model.origin == ModelOrigin::File;
         model.unloaders.push(caller);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use berth_api::{Origin, Rejection, size_text};
+use berth_api::{ModelOrigin, Rejection, size_text};
 use berth_config::{Config, LoadTrigger, ModelConfig};
 
 use crate::model::{LoadReason, Model, Worker};
@@ -28,7 +28,7 @@ pub struct Reconfigured {
 
 impl Core {
     pub fn affected_by(&self, config: &Config) -> Vec<AffectedModel> {
-        let affected = |(name, (next, _)): (String, (ModelConfig, Origin))| {
+        let affected = |(name, (next, _)): (String, (ModelConfig, ModelOrigin))| {
             let model = self
                 .models
                 .get(&name)
@@ -128,22 +128,25 @@ impl Core {
     }
 
     /// The models that there would be under `config`. Its own hide others of the same name.
-    pub(crate) fn catalogue(&self, config: &Config) -> BTreeMap<String, (ModelConfig, Origin)> {
+    pub(crate) fn catalogue(
+        &self,
+        config: &Config,
+    ) -> BTreeMap<String, (ModelConfig, ModelOrigin)> {
         let files = self
             .known_models()
-            .filter(|(_, model)| model.origin == Origin::File);
-        let files = files.map(|(name, model)| (name, model.config.setup.path(), Origin::File));
+            .filter(|(_, model)| model.origin == ModelOrigin::File);
+        let files = files.map(|(name, model)| (name, model.config.setup.path(), ModelOrigin::File));
         let pulled = self
             .pulled
             .iter()
-            .map(|(name, path)| (name, path.as_path(), Origin::Pulled));
+            .map(|(name, path)| (name, path.as_path(), ModelOrigin::Pulled));
         let plain = files.chain(pulled).map(|(name, path, origin)| {
             (name.clone(), (config.defaults_for(path.to_owned()), origin))
         });
         let configured = config
             .models
             .iter()
-            .map(|(name, model)| (name.clone(), (model.clone(), Origin::Configured)));
+            .map(|(name, model)| (name.clone(), (model.clone(), ModelOrigin::Configured)));
         plain.chain(configured).collect()
     }
 
@@ -209,7 +212,7 @@ impl Model {
     fn update(
         &mut self,
         config: ModelConfig,
-        origin: Origin,
+        origin: ModelOrigin,
         unaffected: &[WorkerId],
         actions: &mut Vec<Action>,
     ) -> Option<&'static str> {

@@ -116,7 +116,7 @@ pub enum WorkerReport {
     /// With its process id.
     Started(u32),
     /// An event about its load, its pins or its counts.
-    Sent(berth_protocol::Event),
+    Sent(berth_protocol::WorkerEvent),
     /// It has brought its first request to a good end.
     Answered,
     /// It was killed for this cause, and its process does not end.

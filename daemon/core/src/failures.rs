@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use berth_api::{Origin, Rejection};
+use berth_api::{ModelOrigin, Rejection};
 
 use crate::model::{Failure, FailureKind, LoadReason, Model, Worker, WorkerState};
 use crate::{Action, FileStamp, WorkerExit};
@@ -56,7 +56,8 @@ impl Model {
         self.load_reason = load_reason;
         self.record_failure(cause, FailureKind::CannotLoad, stamp, now);
         // A mistyped path should not stay in the list.
-        self.removed |= self.origin == Origin::File && load_reason.is_none() && !self.is_loaded();
+        self.removed |=
+            self.origin == ModelOrigin::File && load_reason.is_none() && !self.is_loaded();
     }
 
     /// Records the exit of a worker, which has been taken out of `workers`.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use berth_api::Origin;
+use berth_api::ModelOrigin;
 use berth_config::{LoadTrigger, ModelConfig, RequestDefaults, Setup};
 use berth_plan::{Planned, Survey};
 use berth_protocol::{Counts, LiveSettings, PinStats};
@@ -14,7 +14,7 @@ use crate::{CallerId, FileStamp, NamedSpec, Surveyed, WorkerId};
 pub struct Model {
     pub name: String,
     pub config: ModelConfig,
-    pub origin: Origin,
+    pub origin: ModelOrigin,
     /// No longer in the config or the store. It is forgotten once its workers have ended.
     pub removed: bool,
     /// Why it is to get a worker even if no caller waits for one.
@@ -117,7 +117,7 @@ pub enum WorkerState {
 }
 
 impl Model {
-    pub fn new(name: &str, config: ModelConfig, origin: Origin) -> Self {
+    pub fn new(name: &str, config: ModelConfig, origin: ModelOrigin) -> Self {
         Self {
             name: name.into(),
             load_reason: (config.load == LoadTrigger::AtStart).then_some(LoadReason::FirstLoad),

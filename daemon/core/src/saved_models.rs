@@ -1,6 +1,6 @@
 //! Keeps the list of loaded models, which are loaded again when the daemon restarts.
 
-use berth_api::Origin;
+use berth_api::ModelOrigin;
 
 use crate::model::{LoadReason, Model};
 use crate::{Action, Core, SavedModel};
@@ -36,7 +36,8 @@ impl Core {
         let mut kept: Vec<_> = kept
             .map(|model| SavedModel {
                 name: model.name.clone(),
-                file: (model.origin == Origin::File).then(|| model.config.setup.path().to_owned()),
+                file: (model.origin == ModelOrigin::File)
+                    .then(|| model.config.setup.path().to_owned()),
             })
             .collect();
         let place = |model: &SavedModel| self.saved.iter().position(|other| other == model);

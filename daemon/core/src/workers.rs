@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_api::Rejection;
-use berth_protocol::Event;
+use berth_protocol::WorkerEvent;
 
 use crate::model::{FailureKind, Model, Worker, WorkerState};
 use crate::{Action, Core, CoreReply, WorkerExit, WorkerId, WorkerReport, WorkerStop};
@@ -28,10 +28,10 @@ impl Core {
         let is_loading = worker.is_loading();
         match report {
             WorkerReport::Started(pid) => worker.pid = Some(pid),
-            WorkerReport::Sent(Event::Loading(share)) if is_loading => {
+            WorkerReport::Sent(WorkerEvent::Loading(share)) if is_loading => {
                 worker.state = WorkerState::Loading(share)
             }
-            WorkerReport::Sent(Event::Ready(usage)) => {
+            WorkerReport::Sent(WorkerEvent::Ready(usage)) => {
                 worker.planned = worker.planned.measured(&usage);
                 self.ledger.correct(id, &worker.planned);
                 if is_loading {
@@ -48,9 +48,9 @@ impl Core {
                     }
                 }
             }
-            WorkerReport::Sent(Event::Counts(counts)) => worker.counts = counts,
-            WorkerReport::Sent(Event::Pins(pins)) => worker.pins = pins,
-            WorkerReport::Sent(Event::Updated(pins)) => {
+            WorkerReport::Sent(WorkerEvent::Counts(counts)) => worker.counts = counts,
+            WorkerReport::Sent(WorkerEvent::Pins(pins)) => worker.pins = pins,
+            WorkerReport::Sent(WorkerEvent::Updated(pins)) => {
                 worker.pins = pins;
                 worker.shrink_by = None;
                 self.leases.acknowledge(id);

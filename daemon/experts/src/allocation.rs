@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use berth_ggml::{Device, Model};
+use berth_ggml::Device;
 use berth_plan::{DevicePlacement, ExpertRun};
 
-use crate::adapter::Adapters;
 use crate::cache::{CachePool, ExpertCache};
 use crate::heat::Heat;
 use crate::slot_buffer::SlotBuffer;
@@ -60,7 +59,7 @@ impl Allocation {
     pub(crate) fn new(
         weights: &ExpertWeights,
         devices: &[PlacedDevice],
-        adapters: Adapters,
+        dense_device: impl Fn(u32) -> Option<Device>,
         heat: &Heat,
     ) -> Result<Self> {
         let (layers, per_layer) = (&weights.layers, weights.experts);
@@ -86,7 +85,7 @@ impl Allocation {
         let mut pools = Vec::new();
         for (index, &(placed, device)) in devices.iter().enumerate() {
             let (bytes, max_size) = (placed.hot_cache as usize, device.buffer_type().max_size());
-            let is_local = |&it: &usize| adapters.0.dense_device(layers[it].number) == Some(device);
+            let is_local = |&it: &usize| dense_device(layers[it].number) == Some(device);
             for hot in hot_buffers(&sizes, per_layer, bytes, max_size) {
                 add(index, hot.layout, hot.slots)?;
                 pools.push(CachePool {
@@ -154,13 +153,4 @@ impl Allocation {
         }
         bytes
     }
-}
-
-/// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
-pub fn dry_run(adapters: Adapters, model: &Model, devices: &[PlacedDevice]) -> Result<ExpertBytes> {
-    let weights = ExpertWeights::find(model, adapters.weights_type())?;
-    let heat = Heat::new(weights.layers.len(), weights.experts);
-    let allocation = Allocation::new(&weights, devices, adapters, &heat)?;
-    let size = |it: &SlotBufferSpec| (it.slots * weights.layouts[it.layout].expert_bytes()) as u64;
-    Ok(allocation.expert_bytes(&weights, devices.len(), allocation.buffers.iter().map(size)))
 }

@@ -3,7 +3,7 @@
 
 use std::ptr::NonNull;
 
-use berth_ggml::{Tensor, sys};
+use berth_ggml::{Buffer, Tensor, sys};
 
 /// Holds descriptions of tensors, and at most one graph of them.
 #[derive(Debug)]
@@ -103,5 +103,14 @@ impl Drop for Arena {
     fn drop(&mut self) {
         // SAFETY: we own the context.
         unsafe { sys::ggml_free(self.raw()) }
+    }
+}
+
+/// Places a tensor `offset` bytes into `buffer`, which must be stored beside the tensor's arena.
+pub(crate) fn place_in(tensor: Tensor, buffer: &Buffer, offset: usize) {
+    // SAFETY: the buffer is live, and ggml checks that the tensor has no memory and fits.
+    unsafe {
+        let base = sys::ggml_backend_buffer_get_base(buffer.raw());
+        tensor.place(buffer.raw(), base as usize + offset)
     }
 }

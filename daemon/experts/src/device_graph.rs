@@ -2,7 +2,7 @@
 
 use berth_ggml::{Buffer, BufferType, Tensor, sys};
 
-use crate::arena::Arena;
+use crate::arena::{Arena, place_in};
 use crate::expert_batch::RoutingShape;
 use crate::program::{FfnProgram, NodeOp, Operand};
 
@@ -101,7 +101,7 @@ impl<'s> GraphBuilder<'s> {
     fn place(&mut self, tensor: Tensor) -> Option<Tensor> {
         let start = self.taken;
         self.taken += tensor.alloc_size(self.buffer_type);
-        (self.taken <= self.scratch.size()).then(|| tensor.place_in(self.scratch, start))?;
+        (self.taken <= self.scratch.size()).then(|| place_in(tensor, self.scratch, start))?;
         Some(tensor)
     }
 

@@ -14,7 +14,7 @@ use berth_scheduler::StepKind;
 
 use crate::Result;
 use crate::adapter::Adapters;
-use crate::allocation::{Allocation, ExpertBytes, PlacedDevice};
+use crate::allocation::{Allocation, ExpertBytes, PlacedDevice, SlotBufferSpec};
 use crate::cache::Upload;
 use crate::device_queue::{DeviceQueue, Traffic};
 use crate::dispatch::Dispatcher;
@@ -76,7 +76,8 @@ impl Executor {
             }
             None => (None, Heat::new(numbers.len(), weights.experts)),
         };
-        let allocation = Allocation::new(&weights, devices, adapters, &heat)?;
+        let allocation =
+            Allocation::new(&weights, devices, |it| adapters.0.dense_device(it), &heat)?;
 
         let queue = |&(placed, device): &PlacedDevice| {
             DeviceQueue::new(
@@ -289,4 +290,13 @@ unsafe fn new_pins(
     };
     // SAFETY: the caller's promise. The engine never writes to weights that it has loaded.
     Ok(unsafe { Pins::new(setup) })
+}
+
+/// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
+pub fn dry_run(adapters: Adapters, model: &Model, devices: &[PlacedDevice]) -> Result<ExpertBytes> {
+    let weights = ExpertWeights::find(model, adapters.weights_type())?;
+    let heat = Heat::new(weights.layers.len(), weights.experts);
+    let allocation = Allocation::new(&weights, devices, |it| adapters.0.dense_device(it), &heat)?;
+    let size = |it: &SlotBufferSpec| (it.slots * weights.layouts[it.layout].expert_bytes()) as u64;
+    Ok(allocation.expert_bytes(&weights, devices.len(), allocation.buffers.iter().map(size)))
 }

@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use berth_ggml::{Tensor, sys};
 use berth_host::format;
-use berth_kernels::{Activation, Format, Layer, Projection, Value};
+use berth_kernels::{Activation, ActivationValue, ExpertLayer, Format, Projection};
 
 use crate::program::{FfnProgram, NodeOp, Operand};
 
@@ -92,7 +92,7 @@ impl<'p> Matcher<'p> {
     }
 
     /// Adds to the activation the nodes that lead from the input's projections to `result`.
-    fn value(&mut self, result: Operand) -> Option<Value> {
+    fn value(&mut self, result: Operand) -> Option<ActivationValue> {
         if let Some((tensors, Operand::Input)) = self.projection(result) {
             let known = self.inputs.iter().position(|(known, _)| *known == result);
             let index = known.unwrap_or_else(|| {
@@ -110,7 +110,7 @@ impl<'p> Matcher<'p> {
         else {
             return None;
         };
-        let values: Vec<Value> = operands
+        let values: Vec<ActivationValue> = operands
             .iter()
             .map(|&operand| self.value(operand))
             .collect::<Option<_>>()?;
@@ -199,8 +199,8 @@ impl FusedFfn {
             .then_some(fused)
     }
 
-    pub(crate) fn layer(&self) -> Layer<'_> {
-        Layer {
+    pub(crate) fn layer(&self) -> ExpertLayer<'_> {
+        ExpertLayer {
             gate: self.gate.as_ref().map(ProjectionTensors::projection),
             up: self.up.projection(),
             activation: &self.activation,

@@ -32,11 +32,11 @@ mod subgraph;
 mod weights;
 
 pub use adapter::{Adapters, mapped_type};
-pub use allocation::{ExpertBytes, PlacedDevice, dry_run};
+pub use allocation::{ExpertBytes, PlacedDevice};
 pub use cache::{CachePool, ExpertCache};
 pub use device_queue::Traffic;
 pub use error::{Error, Result};
-pub use executor::{Executor, ExecutorOptions};
+pub use executor::{Executor, ExecutorOptions, dry_run};
 pub use heat::Heat;
 pub use names::{DOWN, EMBEDDINGS, expert_layer, expert_pattern, in_layer};
 pub use pin_thread::{PinControl, PinInbox};

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use berth_ggml::{Backend, Tensor};
 use berth_pin::Pins;
-use berth_protocol::{Event, LiveSettings, PinStats};
+use berth_protocol::{LiveSettings, PinStats, WorkerEvent};
 
 use crate::cache::Upload;
 use crate::heat::Heat;
@@ -57,12 +57,15 @@ pub struct PinInbox {
     pub(crate) control: PinControl,
     pub(crate) live: LiveSettings,
     messages: Receiver<Message>,
-    publish: Box<dyn Fn(Event) + Send>,
+    publish: Box<dyn Fn(WorkerEvent) + Send>,
 }
 
 impl PinControl {
     /// `publish` gets the figures as they change, and a failure that the worker cannot outlive.
-    pub fn new(live: LiveSettings, publish: impl Fn(Event) + Send + 'static) -> (Self, PinInbox) {
+    pub fn new(
+        live: LiveSettings,
+        publish: impl Fn(WorkerEvent) + Send + 'static,
+    ) -> (Self, PinInbox) {
         let (sender, messages) = mpsc::channel();
         let control = Self {
             sender,
@@ -78,7 +81,7 @@ impl PinControl {
         (control, inbox)
     }
 
-    /// [`Event::Updated`] follows once the pins are within the lease.
+    /// [`WorkerEvent::Updated`] follows once the pins are within the lease.
     pub fn update(&self, live: LiveSettings) {
         self.frozen.store(live.frozen, Ordering::Relaxed);
         self.send(Message::Update(live));
@@ -177,14 +180,14 @@ impl PinThread {
     pub(crate) fn publish(&mut self) {
         let stats = self.pins.stats();
         if self.published.replace(stats.clone()) != self.published {
-            (self.inbox.publish)(Event::Pins(stats));
+            (self.inbox.publish)(WorkerEvent::Pins(stats));
         }
     }
 
     fn update(&mut self, live: LiveSettings) {
         (self.inbox.publish)(match self.pins.set_lease(live.lease, live.register) {
-            Ok(()) => Event::Updated(self.published.insert(self.pins.stats()).clone()),
-            Err(error) => Event::Failed(error.to_string()),
+            Ok(()) => WorkerEvent::Updated(self.published.insert(self.pins.stats()).clone()),
+            Err(error) => WorkerEvent::Failed(error.to_string()),
         });
     }
 

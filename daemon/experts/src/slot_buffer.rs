@@ -4,7 +4,7 @@ use berth_ggml::{Backend, Buffer, BufferType, Device, Tensor, sys};
 use berth_pin::{Pins, UploadSink};
 
 use crate::Result;
-use crate::arena::Arena;
+use crate::arena::{Arena, place_in};
 use crate::weights::{ExpertLayout, ExpertWeights};
 
 /// One tensor for each of an expert's, with a slice for each slot.
@@ -43,7 +43,7 @@ impl SlotBuffer {
             let memory = buffer_type.allocate(tensor.alloc_size(buffer_type))?;
             // Kernels read past an expert's end, and NaN there would spoil its result.
             memory.zero();
-            tensor.place_in(&memory, 0);
+            place_in(*tensor, &memory, 0);
             buffer.memory.push(memory);
         }
         Ok(buffer)
@@ -59,7 +59,7 @@ impl SlotBuffer {
     ) -> Self {
         let buffer = Self::describe(layout, slots);
         for tensor in &buffer.tensors {
-            tensor.place_in(memory, offset);
+            place_in(*tensor, memory, offset);
             offset += tensor.alloc_size(buffer_type);
         }
         buffer

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use crate::runtime::failure;
 use crate::text::{to_json, with_sink};
-use crate::{Format, Result, Token, Vocab, sys};
+use crate::{ChatFormat, Result, Token, Vocab, sys};
 
 #[derive(Debug)]
 pub struct Grammar<'m> {
@@ -17,7 +17,7 @@ unsafe impl Send for Grammar<'_> {}
 
 impl<'m> Grammar<'m> {
     /// `None` for a format that takes any text.
-    pub fn new(vocab: Vocab<'m>, format: &Format) -> Result<Option<Self>> {
+    pub fn new(vocab: Vocab<'m>, format: &ChatFormat) -> Result<Option<Self>> {
         if format.grammar.is_empty() {
             return Ok(None);
         }

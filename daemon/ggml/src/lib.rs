@@ -42,7 +42,7 @@ pub use progress::{note_progress, progress};
 pub use quantize::{Quant, quantize};
 pub use runtime::init;
 pub use sampler::{Sampler, SamplerOptions};
-pub use template::{Calls, Conversation, Format, Rendered, Template, Trigger};
+pub use template::{CallPolicy, ChatFormat, Conversation, Rendered, Template, Trigger};
 pub use tensor::Tensor;
 use text::{c_path, owned};
 pub use vocab::{ControlToken, Token, Vocab};

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use serde::Deserialize;
 
 use crate::text::{from_json, to_json, with_sink};
-use crate::{Error, Format, Result, sys};
+use crate::{ChatFormat, Error, Result, sys};
 
 #[derive(Debug)]
 pub struct Parser(NonNull<sys::berth_parser>);
@@ -32,7 +32,7 @@ pub struct ParsedCall {
 }
 
 impl Parser {
-    pub fn new(format: &Format) -> Result<Self> {
+    pub fn new(format: &ChatFormat) -> Result<Self> {
         let format = to_json(format);
         // SAFETY: the parser keeps no pointer to any argument.
         let (raw, cause) =

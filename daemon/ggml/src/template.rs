@@ -22,7 +22,7 @@ pub struct Conversation {
     /// The answer goes on from the last message.
     pub continues: bool,
     pub tools: Vec<Value>,
-    pub calls: Calls,
+    pub calls: CallPolicy,
     pub several_calls: bool,
     pub schema: Option<Value>,
     pub reasons: bool,
@@ -31,7 +31,7 @@ pub struct Conversation {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Calls {
+pub enum CallPolicy {
     #[default]
     None,
     Auto,
@@ -42,12 +42,12 @@ pub enum Calls {
 pub struct Rendered {
     /// Up to where the model goes on.
     pub prompt: String,
-    pub format: Format,
+    pub format: ChatFormat,
 }
 
 /// How the model sets reasoning, text and tool calls apart in its answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Format {
+pub struct ChatFormat {
     /// The end of the prompt, with which the answer's turn begins.
     pub opening: String,
     mapper: i32,
@@ -73,7 +73,7 @@ pub enum Trigger {
     Pattern(String),
 }
 
-impl Format {
+impl ChatFormat {
     /// Whether a grammar holds the answer from its first token to its last.
     pub fn binds_whole_answer(&self) -> bool {
         !self.grammar.is_empty() && !self.lazy

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::{Buffer, BufferType, sys};
+use crate::{BufferType, sys};
 
 /// Does not keep its tensor alive. Only unsafe code makes one, and answers for how long it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -175,15 +175,6 @@ impl Tensor {
             sys::GGML_STATUS_SUCCESS,
             "the device refused a tensor"
         );
-    }
-
-    /// Places it `offset` bytes into `buffer`, which has to be kept for as long as the tensor.
-    pub fn place_in(self, buffer: &Buffer, offset: usize) {
-        // SAFETY: the buffer is live, and ggml checks that the tensor has no memory and fits.
-        unsafe {
-            let base = sys::ggml_backend_buffer_get_base(buffer.raw());
-            self.place(buffer.raw(), base as usize + offset)
-        }
     }
 
     /// The nodes of a graph, in order.

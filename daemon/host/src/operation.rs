@@ -1,7 +1,7 @@
 //! Recognises the nodes of the engine's graph that berth has a kernel for, and runs them.
 
 use berth_ggml::{Tensor, sys};
-use berth_kernels::{Attention, Cache, DeltaNet, Heads, Kernels, Projection};
+use berth_kernels::{Attention, DeltaNet, Heads, Kernels, KvCache, Projection};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::format;
@@ -55,7 +55,7 @@ fn is_plain_attention(node: Tensor) -> bool {
         return false;
     };
     let is_cache = |tensor: Tensor| {
-        let format = format(tensor.kind()).filter(|format| Cache::FORMATS.contains(format));
+        let format = format(tensor.kind()).filter(|format| KvCache::FORMATS.contains(format));
         format.is_some_and(|format| tensor.stride(0) == format.block().1)
             && (tensor.is_on_host() && tensor.size(2) == keys.size(2) && tensor.size(3) == 1)
     };
@@ -179,7 +179,7 @@ impl Operation {
                         .info()
                         .op_params
                         .map(|bits| f32::from_bits(bits as u32));
-                    let cache = |index| Cache {
+                    let cache = |index| KvCache {
                         format: format_of(index),
                         heads: heads(source(index)),
                     };

@@ -9,7 +9,7 @@ mod blocks;
 use std::hint::black_box;
 use std::time::Instant;
 
-use berth_kernels::{Activation, Format, Instructions, Kernels, Layer, Projection};
+use berth_kernels::{Activation, ExpertLayer, Format, Instructions, Kernels, Projection};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::index::sample;
@@ -54,7 +54,7 @@ fn read_bandwidth(matrices: &[Vec<u8>; 3], threads: usize, read: fn(&[u8]) -> u8
 /// Seconds for `steps` steps of `tokens` through every layer, and the bytes of the experts used.
 fn time(
     kernels: &mut Kernels,
-    layer: &Layer,
+    layer: &ExpertLayer,
     tokens: usize,
     steps: usize,
     random: &mut SmallRng,
@@ -126,7 +126,7 @@ fn main() {
         let mut activation = Activation::default();
         let gate = activation.silu(Activation::GATE);
         activation.multiply(gate, Activation::UP);
-        let layer = Layer {
+        let layer = ExpertLayer {
             gate: Some(projection(0, WIDTH, HIDDEN)),
             up: projection(1, WIDTH, HIDDEN),
             activation: &activation,

@@ -15,14 +15,14 @@ pub(crate) type OpResults = [[Products; TOKENS]; MOST_OPS];
 
 /// A value in an [`Activation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Value(usize);
+pub struct ActivationValue(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Op {
-    Sigmoid(Value),
-    Clamp(Value, f32, f32),
-    Affine(Value, f32, f32),
-    Multiply(Value, Value),
+    Sigmoid(ActivationValue),
+    Clamp(ActivationValue, f32, f32),
+    Affine(ActivationValue, f32, f32),
+    Multiply(ActivationValue, ActivationValue),
 }
 
 /// A function of gate and up. Each method adds to it, and the last value made is its result.
@@ -30,55 +30,55 @@ enum Op {
 pub struct Activation(Vec<Op>);
 
 impl Activation {
-    pub const GATE: Value = Value(0);
-    pub const UP: Value = Value(1);
+    pub const GATE: ActivationValue = ActivationValue(0);
+    pub const UP: ActivationValue = ActivationValue(1);
 
-    fn push(&mut self, op: Op) -> Value {
+    fn push(&mut self, op: Op) -> ActivationValue {
         self.0.push(op);
-        Value(self.0.len() + 1)
+        ActivationValue(self.0.len() + 1)
     }
 
-    pub fn sigmoid(&mut self, x: Value) -> Value {
+    pub fn sigmoid(&mut self, x: ActivationValue) -> ActivationValue {
         self.push(Op::Sigmoid(x))
     }
 
-    pub fn clamp(&mut self, x: Value, low: f32, high: f32) -> Value {
+    pub fn clamp(&mut self, x: ActivationValue, low: f32, high: f32) -> ActivationValue {
         self.push(Op::Clamp(x, low, high))
     }
 
     /// `x * factor + term`
-    pub fn affine(&mut self, x: Value, factor: f32, term: f32) -> Value {
+    pub fn affine(&mut self, x: ActivationValue, factor: f32, term: f32) -> ActivationValue {
         self.push(Op::Affine(x, factor, term))
     }
 
-    pub fn multiply(&mut self, x: Value, y: Value) -> Value {
+    pub fn multiply(&mut self, x: ActivationValue, y: ActivationValue) -> ActivationValue {
         self.push(Op::Multiply(x, y))
     }
 
-    pub fn relu(&mut self, x: Value) -> Value {
+    pub fn relu(&mut self, x: ActivationValue) -> ActivationValue {
         self.clamp(x, 0.0, f32::INFINITY)
     }
 
-    pub fn silu(&mut self, x: Value) -> Value {
+    pub fn silu(&mut self, x: ActivationValue) -> ActivationValue {
         let sigmoid = self.sigmoid(x);
         self.multiply(x, sigmoid)
     }
 
     /// `x * sigmoid(slope * x)`
-    pub fn swish(&mut self, x: Value, slope: f32) -> Value {
+    pub fn swish(&mut self, x: ActivationValue, slope: f32) -> ActivationValue {
         let steeper = self.affine(x, slope, 0.0);
         let sigmoid = self.sigmoid(steeper);
         self.multiply(x, sigmoid)
     }
 
-    pub fn tanh(&mut self, x: Value) -> Value {
+    pub fn tanh(&mut self, x: ActivationValue) -> ActivationValue {
         let twice = self.affine(x, 2.0, 0.0);
         let sigmoid = self.sigmoid(twice);
         self.affine(sigmoid, 2.0, -1.0)
     }
 
     /// In the form with a hyperbolic tangent.
-    pub fn gelu(&mut self, x: Value) -> Value {
+    pub fn gelu(&mut self, x: ActivationValue) -> ActivationValue {
         let slope = (8.0 / std::f32::consts::PI).sqrt();
         let square = self.multiply(x, x);
         let factor = self.affine(square, slope * 0.044_715, slope);
@@ -101,10 +101,10 @@ impl Activation {
         for (gates, ups) in gates.chunks(TOKENS).zip(ups.chunks_mut(TOKENS)) {
             for (index, &op) in self.0.iter().enumerate() {
                 let (earlier, later) = values.split_at_mut(index);
-                let get = |value: Value| match value {
+                let get = |value: ActivationValue| match value {
                     Self::GATE => gates,
                     Self::UP => &*ups,
-                    Value(index) => &earlier[index - 2][..ups.len()],
+                    ActivationValue(index) => &earlier[index - 2][..ups.len()],
                 };
                 let to = &mut later[0];
                 match op {

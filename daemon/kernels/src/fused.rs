@@ -10,7 +10,7 @@ use crate::product::{Products, TILE_TOKENS};
 use crate::rows::{Buffer, GROUP};
 use crate::simd::{Kernel, Simd, compiled};
 use crate::team::{self, Member, Shared, ThreadQueues};
-use crate::{Layer, Projection};
+use crate::{ExpertLayer, Projection};
 
 /// What both kinds of pass work with. The assignments have been checked against input and output.
 pub(crate) struct Pass<'a> {
@@ -71,7 +71,7 @@ impl Kernel for Product<'_> {
 }
 
 /// The buffer is for the hidden rows.
-pub(crate) struct Experts<'a>(pub Pass<'a>, pub &'a Layer<'a>, pub &'a mut Buffer);
+pub(crate) struct Experts<'a>(pub Pass<'a>, pub &'a ExpertLayer<'a>, pub &'a mut Buffer);
 
 impl Kernel for Experts<'_> {
     fn run<S: Simd>(self) {

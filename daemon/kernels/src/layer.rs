@@ -62,7 +62,7 @@ impl<'w> Projection<'w> {
 
 /// `down(activation(gate(input), up(input)))`
 #[derive(Clone, Copy, Debug)]
-pub struct Layer<'w> {
+pub struct ExpertLayer<'w> {
     /// Without one, the activation's gate is zero.
     pub gate: Option<Projection<'w>>,
     pub up: Projection<'w>,
@@ -70,7 +70,7 @@ pub struct Layer<'w> {
     pub down: Projection<'w>,
 }
 
-impl Layer<'_> {
+impl ExpertLayer<'_> {
     /// Whether the kernels can run it.
     pub fn is_supported(&self) -> bool {
         let fits = |matrix: &Projection| {

@@ -23,12 +23,12 @@ mod rows;
 mod simd;
 mod team;
 
-pub use activation::{Activation, Value};
-pub use attention::{Attention, Cache};
+pub use activation::{Activation, ActivationValue};
+pub use attention::{Attention, KvCache};
 pub use delta_net::DeltaNet;
 pub use formats::Format;
 pub use heads::Heads;
-pub use layer::{Layer, Projection};
+pub use layer::{ExpertLayer, Projection};
 pub use simd::Instructions;
 
 use assignments::{Assignment, Assignments};
@@ -78,7 +78,7 @@ impl Kernels {
 
     /// Takes in the rows that [`Self::run`] applies this layer to next. The output may then
     /// overwrite them.
-    pub fn take_input(&mut self, layer: &Layer, input: &[f32]) {
+    pub fn take_input(&mut self, layer: &ExpertLayer, input: &[f32]) {
         let formats = [layer.up.format, layer.gate.unwrap_or(layer.up).format];
         self.take(Heads::rows(input, layer.up.columns), formats);
     }
@@ -90,7 +90,7 @@ impl Kernels {
     /// If the input was taken for another layer, or a row or an expert does not exist.
     pub fn run(
         &mut self,
-        layer: &Layer,
+        layer: &ExpertLayer,
         rows: impl Iterator<Item = (usize, usize)>,
         rows_per_input: usize,
         output: &mut [f32],
@@ -108,7 +108,7 @@ impl Kernels {
 
     /// Kept out of the generic [`Self::run`], or each caller would compile the kernels again.
     #[inline(never)]
-    fn run_assignments(&mut self, layer: &Layer, output: &mut [f32]) {
+    fn run_assignments(&mut self, layer: &ExpertLayer, output: &mut [f32]) {
         let pass = Pass {
             input: &mut self.input,
             assignments: &self.assignments,
@@ -149,7 +149,7 @@ impl Kernels {
     /// Gives a row for each head of each query's position, one position after another.
     ///
     /// # Panics
-    /// If the sizes disagree, or the cache is not of one of [`Cache::FORMATS`].
+    /// If the sizes disagree, or the cache is not of one of [`KvCache::FORMATS`].
     pub fn attend(&mut self, attention: &Attention, output: &mut [f32]) {
         let (threads, buffers) = (self.threads, &mut self.attention);
         self.instructions.run(Attend {

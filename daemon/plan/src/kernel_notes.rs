@@ -1,6 +1,6 @@
 //! Says whose kernels run the host's weights, as sentences.
 
-use berth_api::{Fallback, KernelUse, Repack, WeightPart, ranges_text};
+use berth_api::{Fallback, KernelUse, Repack, WeightKind, ranges_text};
 
 pub fn explain(uses: &[KernelUse]) -> Vec<String> {
     let (own, ggml): (Vec<_>, Vec<_>) = uses.iter().partition(|it| it.fallback.is_none());
@@ -11,7 +11,7 @@ pub fn explain(uses: &[KernelUse]) -> Vec<String> {
     }
     let what = match &own[..] {
         _ if !ggml.is_empty() => "the host's other weights",
-        [only] if only.part == WeightPart::Experts => "the host's experts",
+        [only] if only.part == WeightKind::Experts => "the host's experts",
         _ => "every layer on the host",
     };
     let instructions = own.first().and_then(|it| it.instructions.as_ref());
@@ -37,8 +37,8 @@ fn on_ggml(weights: &KernelUse) -> Option<String> {
         Repack::NoRoom => " They are not repacked, as the host's budget has no room for that.",
     });
     let part = match weights.part {
-        WeightPart::Dense => "dense matrices",
-        WeightPart::Experts => "experts",
+        WeightKind::Dense => "dense matrices",
+        WeightKind::Experts => "experts",
     };
     Some(format!(
         "ggml's kernels run the host's {} {part} of {}, {why}.{layout}",

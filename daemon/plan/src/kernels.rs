@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_api::{Fallback, KernelUse, Repack, WeightPart};
+use berth_api::{Fallback, KernelUse, Repack, WeightKind};
 
 use crate::partial::PartialPlan;
 use crate::{DevicePlacement, Matrix, OwnKernels, Repacking};
@@ -12,7 +12,7 @@ use crate::{DevicePlacement, Matrix, OwnKernels, Repacking};
 /// What runs on the same kernels for the same reason: a dense matrix, or a layer's experts.
 struct MatrixGroup<'a> {
     layer: usize,
-    part: WeightPart,
+    part: WeightKind,
     matrices: Vec<&'a Matrix>,
     /// `None` on berth's kernels.
     fallback: Option<Fallback>,
@@ -72,7 +72,7 @@ impl<'a> KernelChoice<'a> {
     pub fn repacked_expert_layers(&self) -> impl Iterator<Item = usize> {
         let groups = self.groups.iter();
         groups
-            .filter(|group| group.part == WeightPart::Experts && group.is_repacked())
+            .filter(|group| group.part == WeightKind::Experts && group.is_repacked())
             .map(|group| group.layer)
     }
 
@@ -135,14 +135,14 @@ fn groups<'a>(
     let on_host = dense
         .into_iter()
         .filter(move |_| plan.host.layers.contains(&layer))
-        .map(|matrix| (WeightPart::Dense, vec![matrix]));
+        .map(|matrix| (WeightKind::Dense, vec![matrix]));
     let experts = (plan.host_runs_experts(layer) && !routed.is_empty())
-        .then_some((WeightPart::Experts, routed));
+        .then_some((WeightKind::Experts, routed));
 
     on_host.chain(experts).map(move |(part, matrices)| {
         let fallback = match survey.kernels {
             OwnKernels::Declined => Some(Fallback::Setting),
-            _ if part == WeightPart::Dense && beside_gpu => Some(Fallback::Gpu),
+            _ if part == WeightKind::Dense && beside_gpu => Some(Fallback::Gpu),
             OwnKernels::Unavailable => Some(Fallback::Processor),
             OwnKernels::For(_) => {
                 (matrices.iter().any(|matrix| !matrix.covered)).then_some(Fallback::Type)
@@ -152,7 +152,7 @@ fn groups<'a>(
         let may_repack = matches!(fallback, Some(Fallback::Processor | Fallback::Type));
         let repack = if !matrices.iter().any(|matrix| matrix.repackable) {
             Repack::NoLayout
-        } else if part == WeightPart::Experts && plan.shares_experts(layer) {
+        } else if part == WeightKind::Experts && plan.shares_experts(layer) {
             Repack::Shared
         } else {
             Repack::Yes

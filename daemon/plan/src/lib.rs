@@ -37,6 +37,6 @@ pub use machine::{DRIVER_RESERVE, Device, DeviceKind, HOST, Host, Machine, devic
 pub use placement::*;
 pub use planned::{Booking, Margins, Planned};
 pub use planner::plan;
-pub use policy::{BATCH, CONTEXT_STEP, ContextLength, ContextSettings, Policy, Strategy};
+pub use policy::{BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, Policy, Strategy};
 pub use refusal::{Refusal, Shortfall};
 pub use survey::{Compute, Experts, Layer, Matrix, OwnKernels, Sample, Survey, Weight};

@@ -7,7 +7,7 @@ use crate::partial::{PartialPlan, Problem};
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
-    CONTEXT_STEP, ContextLength, ContextSettings, KvType, Margins, PlanInput, Planned, Refusal,
+    CONTEXT_MULTIPLE, ContextLength, ContextSettings, KvType, Margins, PlanInput, Planned, Refusal,
     Shortfall, experts, joint,
 };
 
@@ -64,9 +64,9 @@ impl<'a> Planner<'a> {
 
     /// The largest context up to `limit` whose plan is `good`.
     fn largest(&self, limit: u32, good: impl Fn(&Planned) -> bool) -> Option<u32> {
-        let context = |count: u64| (count * u64::from(CONTEXT_STEP)).min(limit.into()) as u32;
+        let context = |count: u64| (count * u64::from(CONTEXT_MULTIPLE)).min(limit.into()) as u32;
         let too_long = |count| !self.plan_at(context(count)).is_some_and(|p| good(&p));
-        let most = u64::from(limit.div_ceil(CONTEXT_STEP));
+        let most = u64::from(limit.div_ceil(CONTEXT_MULTIPLE));
         let count = first_where(1..most + 1, too_long) - 1;
         (count > 0).then(|| context(count))
     }
@@ -84,7 +84,7 @@ impl<'a> Planner<'a> {
             })
         };
         self.largest(survey.trained_context, no_slower)
-            .unwrap_or(CONTEXT_STEP.min(survey.trained_context))
+            .unwrap_or(CONTEXT_MULTIPLE.min(survey.trained_context))
     }
 
     fn refuse(&self, problem: &Problem) -> Refusal {

@@ -8,7 +8,7 @@ use crate::{ContextShape, KvType};
 pub const BATCH: u32 = 512;
 
 /// The engine rounds a context up to a multiple of this.
-pub const CONTEXT_STEP: u32 = 256;
+pub const CONTEXT_MULTIPLE: u32 = 256;
 
 /// The longest context that a model gets without asking.
 const DEFAULT_CONTEXT_LIMIT: u32 = 16384;

@@ -35,7 +35,7 @@ pub enum Job {
         state_dir: PathBuf,
         request: PullRequest,
     },
-    /// Loads a model, then takes [`crate::Command`]s and sends [`crate::Event`]s.
+    /// Loads a model, then takes [`crate::Command`]s and sends [`crate::WorkerEvent`]s.
     Serve(Box<Load>),
 }
 

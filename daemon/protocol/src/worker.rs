@@ -32,14 +32,14 @@ pub enum Command {
     Start { id: u64, task: Box<Task> },
     /// Nothing more is sent for a cancelled request.
     Cancel { id: u64 },
-    /// Answered by one [`Event::Updated`], in order.
+    /// Answered by one [`WorkerEvent::Updated`], in order.
     Update(LiveSettings),
     /// Saves heat and exits. Unfinished requests are dropped.
     Stop,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Event {
+pub enum WorkerEvent {
     /// The share loaded so far, from 0 to 1.
     Loading(f32),
     /// Follows the first `Pins` and `Counts`.

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_protocol::Event;
+use berth_protocol::WorkerEvent;
 use nix::poll::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -33,7 +33,7 @@ pub fn open() -> io::Result<(Inbox, Outbox)> {
 
 /// Ends the process without running exit handlers, since other threads
 /// may be inside the engine.
-fn kill_self() -> ! {
+pub fn kill_self() -> ! {
     let _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL);
     std::process::abort()
 }
@@ -68,9 +68,9 @@ impl Outbox {
     }
 
     /// Sends a worker's event. A failure ends the process, from whichever thread it comes.
-    pub fn report(&self, event: Event) {
+    pub fn report(&self, event: WorkerEvent) {
         self.send(&event);
-        if let Event::Failed(_) = event {
+        if let WorkerEvent::Failed(_) = event {
             kill_self();
         }
     }

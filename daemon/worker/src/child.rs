@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use berth_protocol::{Event, Job, JobReply};
+use berth_protocol::{Job, JobReply, WorkerEvent};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
@@ -36,14 +36,14 @@ pub fn run_child() -> ExitCode {
         Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
         Job::Serve(load) => {
             let _ = prctl::set_name(c"berthd-worker");
-            heartbeat::start(Some(&load.placement), beats, Some(Event::Heartbeat));
+            heartbeat::start(Some(&load.placement), beats, Some(WorkerEvent::Heartbeat));
         }
     }
     match job {
         Job::Probe { remote } => answer(&outbox, probe::probe(remote.as_deref())),
         Job::Survey(spec) => answer(&outbox, survey::survey(&spec)),
         Job::CheckTokenizer(spec) => answer(&outbox, load::check_tokenizer(&spec)),
-        Job::DryRun(spec, placement) => answer(&outbox, load::check(&spec, &placement)),
+        Job::DryRun(spec, placement) => answer(&outbox, load::dry_run(&spec, &placement)),
         Job::Pull { state_dir, request } => {
             let progress = |progress| outbox.send(&JobReply::<(), _>::Progress(progress));
             answer(&outbox, pull::pull(&state_dir, &request, progress))
@@ -51,7 +51,7 @@ pub fn run_child() -> ExitCode {
         Job::Serve(load) => match serve::serve(&load, inbox, &outbox) {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) => {
-                outbox.send(&Event::Failed(error.to_string()));
+                outbox.send(&WorkerEvent::Failed(error.to_string()));
                 ExitCode::FAILURE
             }
         },

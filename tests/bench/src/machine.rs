@@ -1,6 +1,5 @@
 //! What the machine has, and how fast it reads memory.
 
-use std::collections::BTreeSet;
 use std::hint::black_box;
 use std::process::Command;
 use std::time::Instant;
@@ -22,17 +21,6 @@ fn values(file: &str, key: &str) -> Vec<String> {
 pub fn processor() -> String {
     let name = values("/proc/cpuinfo", "model name").pop();
     name.unwrap_or_else(|| std::env::consts::ARCH.to_owned())
-}
-
-/// The physical cores, or as many of them as this process may use.
-pub fn cores() -> u32 {
-    let allowed = thread::available_parallelism().map_or(1, usize::from);
-    let ids = |key| values("/proc/cpuinfo", key).into_iter();
-    let cores: BTreeSet<_> = ids("physical id").zip(ids("core id")).collect();
-    match cores.len() {
-        0 => allowed as u32,
-        cores => cores.min(allowed) as u32,
-    }
 }
 
 /// Of the last minute.

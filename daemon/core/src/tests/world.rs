@@ -410,13 +410,13 @@ impl World {
                 let (pins, usage) = (stats(process), process.usage.clone());
                 self.tell(Event::Worker(
                     id,
-                    WorkerReport::Sent(berth_protocol::Event::Pins(pins)),
+                    WorkerReport::Sent(berth_protocol::WorkerEvent::Pins(pins)),
                 ));
-                WorkerReport::Sent(berth_protocol::Event::Ready(usage))
+                WorkerReport::Sent(berth_protocol::WorkerEvent::Ready(usage))
             }
             Some(Command::Update(lease)) => {
                 process.locked = lease;
-                WorkerReport::Sent(berth_protocol::Event::Updated(stats(process)))
+                WorkerReport::Sent(berth_protocol::WorkerEvent::Updated(stats(process)))
             }
             Some(Command::Load | Command::Stop) => {
                 return self.end(id, "its worker gave up", false);

@@ -9,12 +9,12 @@ use crate::{Format, Heads};
 
 /// The keys or the values of one layer.
 #[derive(Clone, Copy, Debug)]
-pub struct Cache<'a> {
+pub struct KvCache<'a> {
     pub format: Format,
     pub heads: Heads<'a, u8>,
 }
 
-impl Cache<'_> {
+impl KvCache<'_> {
     pub const FORMATS: [Format; 3] = [Format::F16, Format::Q8_0, Format::Q4_0];
 
     pub(super) fn is_valid(&self) -> bool {
@@ -125,7 +125,7 @@ impl<'a> KvPrefetcher<'a> {
     /// Each [`Self::fetch`] prefetches `pace` bytes, or a little more.
     #[inline(always)]
     pub(super) fn new(
-        cache: &Cache,
+        cache: &KvCache,
         positions: &'a [u32],
         heads: Range<usize>,
         pace: usize,

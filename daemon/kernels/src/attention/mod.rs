@@ -14,7 +14,7 @@ mod wide;
 
 use std::cell::RefCell;
 
-pub use cache::Cache;
+pub use cache::KvCache;
 use mask::Mask;
 pub use operands::Attention;
 use softmax::Partial;

@@ -6,7 +6,7 @@
 use super::cache::KvPrefetcher;
 use super::softmax::{self, NO_PEAK, Partial};
 use super::tile::{Emit, Keys, Tile, carve};
-use super::{Attention, Cache, mask};
+use super::{Attention, KvCache, mask};
 use crate::Format;
 use crate::formats::{F16, F32, Float};
 use crate::product::float::{ROWS, TOKENS as HEADS, dots};
@@ -28,7 +28,7 @@ impl Rows {
     /// Where they lie in the cache, or else widened into `buffer`.
     #[inline(always)]
     fn new<S: Simd>(
-        cache: &Cache,
+        cache: &KvCache,
         positions: &[u32],
         head: usize,
         buffer: Option<&mut [f32]>,

@@ -1,6 +1,6 @@
 //! What attention is computed from.
 
-use super::cache::Cache;
+use super::cache::KvCache;
 use crate::Heads;
 
 /// `softmax(cap(scale * queries · keys) + mask) · values`
@@ -8,8 +8,8 @@ use crate::Heads;
 pub struct Attention<'a> {
     pub queries: Heads<'a, f32>,
     /// Each head serves an equal run of the queries' heads.
-    pub keys: Cache<'a>,
-    pub values: Cache<'a>,
+    pub keys: KvCache<'a>,
+    pub values: KvCache<'a>,
     /// A row of 16-bit floats for each query's position. Minus infinity hides a key.
     pub mask: &'a [u16],
     pub mask_stride: usize,

@@ -1,6 +1,6 @@
 //! Attention against float64.
 
-use berth_kernels::{Attention, Cache, Format};
+use berth_kernels::{Attention, Format, KvCache};
 use half::f16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -15,7 +15,7 @@ fn reference(attention: &Attention) -> Vec<f64> {
         ..
     } = attention;
     // By position, and then by head.
-    let [key_rows, value_rows] = [keys, values].map(|Cache { format, heads }| {
+    let [key_rows, value_rows] = [keys, values].map(|KvCache { format, heads }| {
         let rows = heads.data.chunks(heads.head_stride);
         Vec::from_iter(
             rows.map(|row| blocks::values(*format, &row[..format.row_bytes(heads.width)])),
@@ -128,7 +128,7 @@ impl Case {
     fn attention(&self) -> Attention<'_> {
         let ([_, positions, count, shared, key_width, value_width], format) =
             (self.shape, self.format);
-        let cache = |data, width, length| Cache {
+        let cache = |data, width, length| KvCache {
             format,
             heads: heads(data, shared, width, format.row_bytes(length)),
         };
@@ -183,7 +183,7 @@ fn attention_agrees_with_float64() {
         [1, 300, 100, 1, 32, 32],
     ];
     let random = &mut SmallRng::seed_from_u64(0);
-    for (format, mask) in Cache::FORMATS
+    for (format, mask) in KvCache::FORMATS
         .into_iter()
         .flat_map(|format| [(format, Mask::Random), (format, Mask::Causal)])
     {
@@ -203,7 +203,7 @@ fn attention_agrees_with_float64() {
 #[test]
 fn latent_values_are_the_first_columns_of_the_keys() {
     let random = &mut SmallRng::seed_from_u64(1);
-    for format in Cache::FORMATS {
+    for format in KvCache::FORMATS {
         for (tokens, heads) in [(1, 4), (1, 40), (9, 20)] {
             let case = Case::new(
                 format,

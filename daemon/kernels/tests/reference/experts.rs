@@ -1,6 +1,6 @@
 //! The fused pass against float64.
 
-use berth_kernels::{Activation, Format, Kernels, Layer, Value};
+use berth_kernels::{Activation, ActivationValue, ExpertLayer, Format, Kernels};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -9,11 +9,11 @@ use crate::{UNTOUCHED, every_set, floats, relative_error, widened};
 
 const EXPERTS: usize = 3;
 const USED: usize = 2;
-const GATE: Value = Activation::GATE;
-const UP: Value = Activation::UP;
+const GATE: ActivationValue = Activation::GATE;
+const UP: ActivationValue = Activation::UP;
 
 /// An activation, and its definition for a gate and an up.
-type Defined = (fn(&mut Activation) -> Value, fn(f64, f64) -> f64);
+type Defined = (fn(&mut Activation) -> ActivationValue, fn(f64, f64) -> f64);
 
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
@@ -110,7 +110,7 @@ impl Case {
     fn run(&self, kernels: &mut Kernels, rows: &[(usize, usize)]) -> Vec<f32> {
         let ((gate, first), mut activation) = (self.layout(), Activation::default());
         self.activation.0(&mut activation);
-        let layer = Layer {
+        let layer = ExpertLayer {
             gate: gate.map(|gate| gate.projection(0)),
             up: self.up.projection(first),
             activation: &activation,

@@ -1,6 +1,6 @@
 //! Whose kernels run the host's weights, and what ggml repacks.
 
-use berth_api::{Fallback, Repack, WeightPart};
+use berth_api::{Fallback, Repack, WeightKind};
 use berth_plan::{Margins, OwnKernels, PlaceUsage, Planned, Repacking, Usage};
 
 use crate::fixtures::*;
@@ -28,7 +28,7 @@ fn uncover(case: &mut Case, name: &str, kind: &str, repackable: bool) {
     (matrix.kind, matrix.covered, matrix.repackable) = (kind.into(), false, repackable);
 }
 
-fn verdicts(planned: &Planned) -> Vec<(WeightPart, Option<Fallback>, Option<Repack>)> {
+fn verdicts(planned: &Planned) -> Vec<(WeightKind, Option<Fallback>, Option<Repack>)> {
     let uses = planned.plan.kernels.iter();
     uses.map(|it| (it.part, it.fallback, it.repack)).collect()
 }
@@ -152,8 +152,8 @@ fn experts_that_a_cache_may_hold_keep_their_layout() {
     assert_eq!(
         verdicts(&planned),
         [
-            (WeightPart::Dense, processor, Some(Repack::Yes)),
-            (WeightPart::Experts, processor, Some(Repack::Shared))
+            (WeightKind::Dense, processor, Some(Repack::Yes)),
+            (WeightKind::Experts, processor, Some(Repack::Shared))
         ]
     );
     assert_eq!(repacked_layers(&planned), [0u32; 0]);
@@ -181,7 +181,7 @@ fn dense_layers_beside_a_local_gpu_stay_where_it_can_take_them_over() {
     let planned = Case::new(alike(4, 10, 0), &[100]).plan().unwrap();
     assert_eq!(
         verdicts(&planned),
-        [(WeightPart::Dense, Some(Fallback::Gpu), None)]
+        [(WeightKind::Dense, Some(Fallback::Gpu), None)]
     );
     assert_eq!(planned.placement.repacking, None);
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use berth_config::RequestDefaults;
 use berth_core::{WorkerExit, WorkerId, WorkerReport, WorkerStop};
-use berth_protocol::{Answer, Command, Counts, Event, Job, LiveSettings, Load, RequestError};
+use berth_protocol::{Answer, Command, Counts, Job, LiveSettings, Load, RequestError, WorkerEvent};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -197,25 +197,25 @@ impl WorkerConnection {
         }
     }
 
-    fn receive(&mut self, event: Event) {
+    fn receive(&mut self, event: WorkerEvent) {
         match event {
-            Event::Heartbeat => self.watchdog.reset(),
-            Event::Counts(counts) => {
+            WorkerEvent::Heartbeat => self.watchdog.reset(),
+            WorkerEvent::Counts(counts) => {
                 self.meters
                     .count(mem::replace(&mut self.counts, counts), counts);
                 self.report(WorkerReport::Sent(event));
             }
-            Event::Failed(cause) => {
+            WorkerEvent::Failed(cause) => {
                 self.exit = None;
                 self.expect_end(cause, false, EXIT_WAIT);
             }
-            Event::Began { id } => {
+            WorkerEvent::Began { id } => {
                 if let Some(request) = self.requests.get_mut(&id) {
                     request.task = None;
                     request.meter.begin();
                 }
             }
-            Event::Answer { id, answer } => self.answer(id, answer),
+            WorkerEvent::Answer { id, answer } => self.answer(id, answer),
             event => self.report(WorkerReport::Sent(event)),
         }
     }

@@ -8,7 +8,7 @@ use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
 use berth_api::control::{Named, PULL, REMOVE};
-use berth_api::{HubEnv, ListedModel, Origin, PullRequest};
+use berth_api::{HubEnv, ListedModel, ModelOrigin, PullRequest};
 use berth_core::{Core, CoreRequest};
 use berth_translations::ApiError;
 use tokio::task::spawn_blocking;
@@ -82,7 +82,7 @@ async fn remove(State(app): State<App>, request: Request) -> Result<Json<Named>,
     if let Some(user) = models
         .iter()
         .filter(uses_it)
-        .find(|model| model.origin == Origin::Configured)
+        .find(|model| model.origin == ModelOrigin::Configured)
     {
         return conflict(format!(
             "the config's model {} uses the file of {name}. Take it out of the config first",
@@ -91,7 +91,7 @@ async fn remove(State(app): State<App>, request: Request) -> Result<Json<Named>,
     }
     if let Some(other) = models
         .iter()
-        .find(|model| model.name == name && model.origin != Origin::Pulled && folder.is_none())
+        .find(|model| model.name == name && model.origin != ModelOrigin::Pulled && folder.is_none())
     {
         return conflict(format!(
             "{name} was not pulled, so berth leaves {} alone",

@@ -89,7 +89,7 @@ impl LoadedModel {
     }
 
     /// No step is due for now.
-    pub fn rest(&mut self) {
+    pub fn idle(&mut self) {
         self.executor.idle();
     }
 

@@ -1,6 +1,6 @@
 //! Carries a placement out, for real or as a dry run.
 
-mod dry_run;
+mod checks;
 mod file_guard;
 mod loaded;
 mod options;
@@ -10,6 +10,6 @@ mod pattern;
 mod tests;
 mod usage;
 
-pub use dry_run::{check, check_tokenizer};
+pub use checks::{check_tokenizer, dry_run};
 pub use loaded::LoadedModel;
 pub(crate) use options::{cache_type, context_options, dry_run_options, header_max, open_device};

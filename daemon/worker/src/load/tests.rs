@@ -7,7 +7,7 @@ use berth_plan::{
 use berth_protocol::HostKernels;
 use berth_test_models::{Shape, TensorType};
 
-use super::check;
+use super::dry_run;
 use super::part::ModelPart;
 use crate::survey::survey;
 use crate::survey::tests::spec;
@@ -53,7 +53,7 @@ fn repacked_names(covered: impl Fn(&str) -> bool) -> Vec<String> {
         survey: &survey,
     };
     let planned = plan(&input, &Margins::default()).unwrap();
-    let measured = planned.measured(&check(&spec(&path, &settings), &planned.placement).unwrap());
+    let measured = planned.measured(&dry_run(&spec(&path, &settings), &planned.placement).unwrap());
     let [said, found] = [&planned, &measured].map(|it| (it.plan.host.weights, it.plan.host.cold));
     assert_eq!(said, found);
 

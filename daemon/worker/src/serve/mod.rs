@@ -16,12 +16,12 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use berth_experts::PinControl;
-use berth_protocol::{Answer, Command, Event, Load, Task};
+use berth_protocol::{Answer, Command, Load, Task, WorkerEvent};
 
 use self::choice::Prepared;
 use self::prepare::Preparer;
 use self::runner::Runner;
-use crate::channel::{Inbox, Outbox};
+use crate::channel::{Inbox, Outbox, kill_self};
 use crate::load::LoadedModel;
 use crate::{Error, heartbeat};
 
@@ -36,14 +36,14 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
         berth_ggml::note_progress();
         if share >= shown + 0.01 {
             shown = share;
-            outbox.report(Event::Loading(share));
+            outbox.report(WorkerEvent::Loading(share));
         }
     })?;
     heartbeat::mark_loaded();
 
     let (weights, usage, shape) = (model.weights().clone(), model.usage(), load.placement.shape);
-    let runner = Runner::new(model, shape, pins.clone(), outbox);
-    outbox.report(Event::Ready(usage));
+    let mut runner = Runner::new(model, shape, pins.clone(), outbox);
+    outbox.report(WorkerEvent::Ready(usage));
     let ((tasks, task_queue), (prepared, prepared_queue)) = (mpsc::channel(), mpsc::channel());
     let cancels = prepared.clone();
     thread::scope(|scope| {
@@ -58,10 +58,13 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
         (reading.spawn_scoped(scope, read))
             .and(preparing.spawn_scoped(scope, prepare))
             .expect("the system has room for a thread");
-        // The scope cannot end while the other threads wait, so a failure ends the process.
-        if let Err(error) = runner.run(&prepared_queue) {
-            outbox.report(Event::Failed(error.to_string()));
-        }
+        let outcome = runner.run(&prepared_queue);
+        // The cause goes first, since freeing a broken device's memory may hang.
+        let outcome =
+            outcome.inspect_err(|error| outbox.send(&WorkerEvent::Failed(error.to_string())));
+        drop(runner);
+        // The scope cannot end while the other threads wait for commands.
+        outcome.unwrap_or_else(|_| kill_self());
     });
     Ok(())
 }
@@ -94,7 +97,7 @@ fn prepare<'m>(
         heartbeat::PREPARER.busy();
         let prepared = task.map(|task| preparer.prepare(*task)).transpose();
         heartbeat::PREPARER.idle();
-        let say = |answer| outbox.report(Event::Answer { id, answer });
+        let say = |answer| outbox.report(WorkerEvent::Answer { id, answer });
         match prepared {
             Ok(None) => drop(runner.send((id, None))),
             Ok(Some(task)) => {

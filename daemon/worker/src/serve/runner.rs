@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use berth_experts::PinControl;
 use berth_ggml::Batch;
 use berth_plan::ContextShape;
-use berth_protocol::{Answer, Counts, Delta, Event, RequestError};
+use berth_protocol::{Answer, Counts, Delta, RequestError, WorkerEvent};
 use berth_scheduler::{Output, Request, RequestId, Scheduler};
 
 use super::choice::{OutputHandler, Prepared};
@@ -50,10 +50,10 @@ impl<'m> Runner<'m> {
     }
 
     /// Takes each task by its id, and `None` to cancel it, until the queue closes.
-    pub fn run(mut self, queue: &Receiver<(u64, Option<Prepared<'m>>)>) -> Result<(), Error> {
+    pub fn run(&mut self, queue: &Receiver<(u64, Option<Prepared<'m>>)>) -> Result<(), Error> {
         loop {
             let next = if self.scheduler.is_idle() {
-                self.model.rest();
+                self.model.idle();
                 self.report_counts();
                 heartbeat::ENGINE.idle();
                 queue.recv().or(Err(TryRecvError::Disconnected))
@@ -100,7 +100,7 @@ impl<'m> Runner<'m> {
         // A cached prefix changes the shapes of a prompt's steps, and so how sums are rounded.
         let step = self.scheduler.plan(&mut self.model, !self.pins.is_frozen());
         for (request, cached) in step.begun {
-            self.outbox.report(Event::Began { id: request.task });
+            self.outbox.report(WorkerEvent::Began { id: request.task });
             // The choices of a generation have one prompt, which is counted once.
             let task = self.tasks.get_mut(&request.task).expect("it has a request");
             if request.choice == 0
@@ -139,7 +139,7 @@ impl<'m> Runner<'m> {
         index: usize,
     ) -> Result<(), Error> {
         let (RequestId { task: id, choice }, outbox) = (request, self.outbox);
-        let say = |answer| outbox.report(Event::Answer { id, answer });
+        let say = |answer| outbox.report(WorkerEvent::Answer { id, answer });
         // Another of the task's choices may have failed in this step.
         let Some(task) = self.tasks.get_mut(&id) else {
             return Ok(());
@@ -176,7 +176,7 @@ impl<'m> Runner<'m> {
             cache: executor.has_cache().then(|| executor.counts()),
         };
         if mem::replace(&mut self.reported, (counts, Instant::now())).0 != counts {
-            self.outbox.report(Event::Counts(counts));
+            self.outbox.report(WorkerEvent::Counts(counts));
         }
     }
 }

@@ -37,7 +37,7 @@ pub struct Options {
     layers: Option<u32>,
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..))]
     rounds: u64,
-    #[arg(long, default_value_t = machine::cores(), value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = berth_worker::cores(), value_parser = value_parser!(u32).range(1..))]
     threads: u32,
 }
 

@@ -49,7 +49,7 @@ pub struct Options {
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..))]
     rounds: u64,
     /// Of each server
-    #[arg(long, default_value_t = machine::cores(), value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = berth_worker::cores(), value_parser = value_parser!(u32).range(1..))]
     threads: u32,
     /// How many tokens decode is timed over
     #[arg(long, default_value_t = 128, value_parser = value_parser!(u16).range(1..=960))]

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use berth_ggml::{Format, Grammar, Parser, Token, Vocab};
+use berth_ggml::{ChatFormat, Grammar, Parser, Token, Vocab};
 use berth_protocol::{Chat, RequestError, ToolChoice};
 
 use crate::error::invalid;
@@ -10,7 +10,7 @@ use crate::serve::control_tokens::ControlTokens;
 
 #[derive(Default)]
 pub struct AnswerFormat {
-    pub(super) syntax: Format,
+    pub(super) syntax: ChatFormat,
     /// `None` where an answer is only ever text.
     pub(super) parser: Option<Parser>,
     /// The control tokens that the parser needs to see, such as the tags of a tool call.
@@ -26,7 +26,7 @@ pub struct AnswerFormat {
 
 impl AnswerFormat {
     pub(super) fn new(
-        syntax: Format,
+        syntax: ChatFormat,
         chat: &Chat,
         vocab: Vocab,
         control: &ControlTokens,

@@ -10,7 +10,7 @@ mod scripted;
 #[cfg(test)]
 mod tests;
 
-use berth_ggml::{Calls, Conversation, Format, Model, Template, Token, Trigger};
+use berth_ggml::{CallPolicy, ChatFormat, Conversation, Model, Template, Token, Trigger};
 use berth_protocol::{Chat, Message, RequestError, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
@@ -47,11 +47,11 @@ impl<'m> Chats<'m> {
         let mut shown = asked.clone();
         let escaper = control.escape(&mut shown);
         // No grammar is built from the tools as the model sees them, so they may hold any keyword.
-        shown.calls = Calls::None;
+        shown.calls = CallPolicy::None;
         let rendered = template.render(&shown).map_err(invalid)?;
         let tokens = control.tokenize(vocab, &rendered.prompt, |text| escaper.unescape(text))?;
 
-        if asked.calls == Calls::None && asked.schema.is_none() && !asked.continues {
+        if asked.calls == CallPolicy::None && asked.schema.is_none() && !asked.continues {
             return Ok((
                 tokens,
                 vec![AnswerFormat::new(rendered.format, &chat, vocab, control)?],
@@ -89,21 +89,26 @@ impl<'m> Chats<'m> {
 fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, RequestError> {
     let refuse = |problem: &str| Err(RequestError::Invalid(problem.into()));
     let calls = match chat.tool_choice {
-        ToolChoice::None => Calls::None,
-        ToolChoice::Auto if chat.tools.is_empty() => Calls::None,
-        ToolChoice::Auto => Calls::Auto,
-        ToolChoice::Required | ToolChoice::Named(_) => Calls::Required,
+        ToolChoice::None => CallPolicy::None,
+        ToolChoice::Auto if chat.tools.is_empty() => CallPolicy::None,
+        ToolChoice::Auto => CallPolicy::Auto,
+        ToolChoice::Required | ToolChoice::Named(_) => CallPolicy::Required,
     };
     let is_about_tools =
         |message: &Message| message.role == Role::Tool || !message.tool_calls.is_empty();
-    if (calls != Calls::None || chat.messages.iter().any(is_about_tools)) && !template.has_tools() {
+    if (calls != CallPolicy::None || chat.messages.iter().any(is_about_tools))
+        && !template.has_tools()
+    {
         return refuse(
             "the model's chat template has no tools. Leave out `tools` and their messages, or set \
              `chat_template` for this model to one that has them",
         );
     }
     // An answer that has to be a call has no text for a schema to hold.
-    let schema = chat.schema.as_ref().filter(|_| calls != Calls::Required);
+    let schema = chat
+        .schema
+        .as_ref()
+        .filter(|_| calls != CallPolicy::Required);
     let schema = schema.map(|schema| schema::enforce(schema, "the response's schema", "answer"));
 
     let mut variables = chat.variables.clone();
@@ -121,7 +126,7 @@ fn conversation(chat: &Chat, template: &Template) -> Result<Conversation, Reques
     }
     let thinks = variables.remove("enable_thinking") != Some(json!(false));
     // A model that is shown no tools calls none.
-    let tools = chat.tools.iter().filter(|_| calls != Calls::None);
+    let tools = chat.tools.iter().filter(|_| calls != CallPolicy::None);
     Ok(Conversation {
         messages: chat.messages.iter().map(message).collect(),
         continues: chat.continues,
@@ -168,23 +173,26 @@ fn callable(chat: &Chat) -> Result<Vec<Value>, RequestError> {
 
 /// Given both tools and a schema, the engine forgets the tools. So each gets a grammar of its own.
 fn branches(asked: Conversation) -> Vec<Conversation> {
-    if asked.calls != Calls::Auto || asked.schema.is_none() {
+    if asked.calls != CallPolicy::Auto || asked.schema.is_none() {
         return vec![asked];
     }
     let calling = Conversation {
-        calls: Calls::Required,
+        calls: CallPolicy::Required,
         schema: None,
         ..asked.clone()
     };
     let answering = Conversation {
-        calls: Calls::None,
+        calls: CallPolicy::None,
         tools: Vec::new(),
         ..asked
     };
     vec![calling, answering]
 }
 
-fn enforced_format(template: &Template, enforced: &Conversation) -> Result<Format, RequestError> {
+fn enforced_format(
+    template: &Template,
+    enforced: &Conversation,
+) -> Result<ChatFormat, RequestError> {
     let format = template.render(enforced).map_err(invalid)?.format;
     let unbound = |what| {
         Err(RequestError::Invalid(format!(
@@ -194,7 +202,7 @@ fn enforced_format(template: &Template, enforced: &Conversation) -> Result<Forma
     };
     match enforced.calls {
         _ if format.binds_whole_answer() => Ok(format),
-        Calls::Required => unbound("`tool_choice`"),
+        CallPolicy::Required => unbound("`tool_choice`"),
         _ if enforced.schema.is_some() => unbound("the schema of `response_format`"),
         _ => Ok(format),
     }
@@ -206,11 +214,11 @@ fn call_openings(
     template: &Template,
     enforced: &Conversation,
 ) -> Result<Vec<String>, RequestError> {
-    if enforced.calls != Calls::Required || enforced.continues {
+    if enforced.calls != CallPolicy::Required || enforced.continues {
         return Ok(Vec::new());
     }
     let optional = Conversation {
-        calls: Calls::Auto,
+        calls: CallPolicy::Auto,
         ..enforced.clone()
     };
     let triggers = template.render(&optional).map_err(invalid)?.format.triggers;

@@ -10,7 +10,7 @@ use super::usage;
 use crate::Error;
 
 /// What the placement would take, on the real devices.
-pub fn check(spec: &ModelSpec, placement: &Placement) -> Result<Usage, Error> {
+pub fn dry_run(spec: &ModelSpec, placement: &Placement) -> Result<Usage, Error> {
     let (ModelParts { main }, mode) = (&spec.parts, LoadMode::DryRun);
     let main = ModelPart::load(main, placement, mode, HostKernels::Ggml, &mut |_| {})?;
     let expert_bytes = berth_experts::dry_run(main.adapters, &main.model, &main.placed_devices())?;
