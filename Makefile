@@ -92,6 +92,8 @@ $(PEER_SERVER): | tools $(BERTH_PEER)/source
 lint: build
 	cargo fmt --all --check
 	cargo clippy $(CONFIGURATION) --all-targets -- -D warnings
+	cargo fmt --check --manifest-path tests/fuzz/Cargo.toml
+	cargo clippy --locked --release --manifest-path tests/fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
 	@scripts/install-tools lint
 	grep -rlE '^#!.*(/|env )(ba)?sh$$' .ci packaging scripts tests/bench/bundle tests/package | xargs shellcheck
 

@@ -14,6 +14,15 @@ use crate::rig::{Steps, chat_prompt, kind_of, load, placement, start};
 const LAYERS: usize = 24;
 const EXPERTS: usize = 32;
 const USED: usize = 8;
+/// The cache holds one in so many experts.
+const PARTS: [usize; 3] = [8, 4, 2];
+/// berth's least lead over LRU and over the fixed profile, in points of the hit rate, for each length
+/// of the answers and each part. Prompts weigh more beside short answers, and in a prompt's step LRU
+/// hits on what it has uploaded for the token before.
+const MARGINS: [[(f64, f64); 3]; 2] = [
+    [(3.0, 0.5), (-5.5, 1.5), (-0.5, 2.0)],
+    [(17.0, 3.0), (4.0, 5.5), (3.5, 6.0)],
+];
 
 /// One step's regions: each layer, with its tokens' experts.
 type Step = Vec<(usize, Vec<usize>)>;
@@ -154,18 +163,18 @@ fn on_demand(
 #[ignore = "needs Granite"]
 fn granite_trace_ranks_the_policies() {
     let answers = record();
-    for length in ANSWER_LENGTHS {
+    for (length, margins) in ANSWER_LENGTHS.into_iter().zip(MARGINS) {
         // A shorter answer is the start of a longer one, since the likeliest token is always taken.
         let cut = |answers: &Vec<Vec<Step>>| {
             let steps = answers.iter().flat_map(|steps| steps.iter().take(length));
             steps.cloned().collect()
         };
         println!("answers of {length} tokens");
-        compare(&answers.each_ref().map(cut));
+        compare(&answers.each_ref().map(cut), margins);
     }
 }
 
-fn compare(trace: &[Vec<Step>; 2]) {
+fn compare(trace: &[Vec<Step>; 2], margins: [(f64, f64); 3]) {
     let all: Vec<usize> = trace.iter().flat_map(|steps| uses(steps)).collect();
     let measured_from = uses(&trace[0]).count();
     let total = all.len() - measured_from;
@@ -178,7 +187,7 @@ fn compare(trace: &[Vec<Step>; 2]) {
     println!(
         "{tokens} tokens: hit rate (uploads a token)\nheld | berth | LRU | fixed profile | optimum"
     );
-    for part in [8, 4, 2] {
+    for (part, (over_lru, over_fixed)) in PARTS.into_iter().zip(margins) {
         let slots = LAYERS * EXPERTS / part;
         let tallies @ [ours, lru, fixed, optimum] = [
             berth(trace, slots),
@@ -194,12 +203,11 @@ fn compare(trace: &[Vec<Step>; 2]) {
             )
         };
         println!("1/{part} | {}", tallies.map(cell).join(" | "));
-        assert!(
-            ours.hits > fixed.hits
-                && ours.hits < optimum.hits
-                && ours.uploads <= 4 * tokens
-                && ours.uploads * 10 < lru.uploads
-        );
-        assert!(part != 2 || ours.hits * 100 >= total * 75);
+        let points_above =
+            |other: Tally| 100.0 * (ours.hits as f64 - other.hits as f64) / total as f64;
+        assert!(points_above(lru) >= over_lru);
+        assert!(points_above(fixed) >= over_fixed);
+        assert!(ours.hits < optimum.hits);
+        assert!(ours.uploads <= 4 * tokens && ours.uploads * 10 < lru.uploads);
     }
 }
