@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use berth_config::Source;
-use berth_store::ModelFiles;
+use berth_store::{ModelFiles, Store};
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use tracing::level_filters::LevelFilter;
 
 use crate::lend;
-use crate::logging::{self, Destination};
+use crate::logging::{self, Log};
 
 /// Hosts language models that are too big for one GPU.
 #[derive(Parser)]
@@ -64,10 +64,11 @@ pub fn run() -> ExitCode {
         log,
         command,
     } = Arguments::parse();
-    let destination = match command {
-        Some(Command::Child) => logging::start_in_child(log),
-        _ => logging::start(log),
-    };
+    if let Some(Command::Child) = command {
+        logging::start_in_child(log);
+        return child();
+    }
+    let log = Log::start(log);
     let outcome = match command {
         None => berth_supervisor::run(Source::find(config.as_deref())),
         Some(Command::Check) => check(&Source::find(config.as_deref())),
@@ -79,18 +80,15 @@ pub fn run() -> ExitCode {
         Some(Command::Manuals { folder }) => {
             berth_manuals::write(&Arguments::command(), &folder).map_err(Into::into)
         }
-        Some(Command::Child) => return child(),
+        Some(Command::Child) => unreachable!("a child has returned above"),
     };
-    outcome.map_or_else(
-        |error| {
-            match destination {
-                Destination::Journal => tracing::error!("{error}"),
-                Destination::StandardError => eprintln!("berthd: {error}"),
-            }
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    match &outcome {
+        Err(error) if log.is_journal => tracing::error!("{error}"),
+        Err(error) if log.flush() => eprintln!("berthd: {error}"),
+        _ => {}
+    }
+    log.flush();
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// Fails exactly where the daemon would not start on this config, and warns of the rest.
@@ -100,6 +98,16 @@ fn check(source: &Source) -> Result<(), Box<dyn Error>> {
         if let Err(error) = ModelFiles::open(model.setup.path()) {
             eprintln!("warning: {name} cannot load: {error}");
         }
+    }
+    let store = Store::new(&config.state_dir);
+    for name in config
+        .pulled
+        .keys()
+        .filter(|name| matches!(store.get(name), Ok(None)))
+    {
+        eprintln!(
+            "warning: [models.{name}] has no `path`, and no model of that name has been pulled"
+        );
     }
     for note in berth_supervisor::read_limits()?.pin_notes(config.pin_cap) {
         eprintln!("warning: {note}");

@@ -1,12 +1,21 @@
-//! `berthd lend`, and the way to it from a socket that the service manager holds.
+//! `berthd lend`: lets in those who may borrow the device, and hands them to the engine.
 
 use std::error::Error;
-use std::io::{self, ErrorKind};
-use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::thread;
+use std::ffi::CString;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
+use std::{fs, io, thread};
 
+use nix::unistd::{Group, Uid, User, geteuid, getgrouplist};
+
+/// Its members can do as much through the control socket.
+const CONTROL_GROUP: &str = "berth-control";
+/// The packaged daemon's.
+const SERVICE_USER: &str = "berth";
+/// The engine serves one at a time.
+const WAITING: usize = 16;
 const RETRY: Duration = Duration::from_millis(50);
 
 pub fn run(
@@ -22,50 +31,116 @@ pub fn run(
         )
         .into());
     }
-    // The engine listens on TCP alone, which a private network namespace hides from everyone else.
+    let (admitted, clients) = mpsc::sync_channel(WAITING);
+    // The mode of such a socket says who may open it.
     for socket in berth_supervisor::activated()? {
         socket.set_nonblocking(false)?;
-        thread::spawn(move || admit(&socket, listen));
+        admit(admitted.clone(), move || Ok(socket.accept()?.0.into()));
     }
-    berth_worker::lend(listen, device, threads)?;
+    let port = TcpListener::bind(listen)
+        .map_err(|error| format!("cannot listen on {listen}: {error}. Is the port taken?"))?;
+    let number = port.local_addr()?.port();
+    admit(admitted, move || {
+        let (client, _) = port.accept()?;
+        match peer_user(&client)? {
+            user if may_borrow(user) => Ok(client.into()),
+            user => Err(io::Error::other(format!(
+                "user {user} is not this one, root, or in the group {CONTROL_GROUP}"
+            ))),
+        }
+    });
+    berth_worker::lend(number, clients, device, threads)?;
     Ok(())
 }
 
-fn admit(socket: &UnixListener, engine: SocketAddr) {
-    for client in socket.incoming() {
-        let relaying = client.and_then(|client| {
-            thread::Builder::new().spawn(move || {
-                if let Err(error) = relay(&client, engine) {
-                    tracing::warn!("a borrower's connection broke: {error}");
+fn admit(admitted: SyncSender<OwnedFd>, next: impl Fn() -> io::Result<OwnedFd> + Send + 'static) {
+    thread::spawn(move || {
+        loop {
+            match next() {
+                Ok(client) => drop(admitted.send(client)),
+                Err(error) => {
+                    tracing::warn!("a connection was turned away: {error}");
+                    // Such as when no descriptor is left.
+                    error.raw_os_error().inspect(|_| thread::sleep(RETRY));
                 }
-            })
-        });
-        if let Err(error) = relaying {
-            tracing::warn!("cannot take a borrower's connection: {error}");
-            thread::sleep(RETRY);
+            }
         }
-    }
+    });
 }
 
-fn relay(mut client: &UnixStream, engine: SocketAddr) -> io::Result<()> {
-    // The first client comes before the engine listens. If it never does, this process ends.
-    let server = loop {
-        match TcpStream::connect(engine) {
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => thread::sleep(RETRY),
-            connected => break connected?,
-        }
+fn may_borrow(user: Uid) -> bool {
+    let by_name = || {
+        let User { name, gid, .. } = User::from_uid(user).ok()??;
+        let is_member = |group: Group| {
+            Some(
+                getgrouplist(&CString::new(&*name).ok()?, gid)
+                    .ok()?
+                    .contains(&group.gid),
+            )
+        };
+        Some(name == SERVICE_USER || is_member(Group::from_name(CONTROL_GROUP).ok()??)?)
     };
-    // A command comes in several small writes, and each would wait for a delayed acknowledgement.
-    server.set_nodelay(true)?;
-    let mut server = &server;
-    thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, move || {
-            // However the borrower left, the engine must become free for the next one.
-            let _ = io::copy(&mut client, &mut server);
-            let _ = server.shutdown(Shutdown::Both);
-        })?;
-        let copied = io::copy(&mut server, &mut client);
-        let _ = client.shutdown(Shutdown::Both);
-        copied.map(drop)
-    })
+    user.is_root() || user == geteuid() || by_name() == Some(true)
+}
+
+/// The owner of the socket at the other end of a loopback connection.
+fn peer_user(client: &TcpStream) -> io::Result<Uid> {
+    let ends = [client.peer_addr()?, client.local_addr()?];
+    let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"]
+        .into_iter()
+        .filter_map(|table| fs::read_to_string(table).ok());
+    let found = tables
+        .into_iter()
+        .find_map(|table| table.lines().find_map(|row| owner(row, ends)));
+    found.ok_or_else(|| io::Error::other("it has closed, or does not come from this host"))
+}
+
+/// Only of an open socket: the kernel lists one that has been closed as root's.
+fn owner(row: &str, ends: [SocketAddr; 2]) -> Option<Uid> {
+    const ESTABLISHED: &str = "01";
+    let [_, local, remote, ESTABLISHED, _, _, _, user, _, inode, ..] =
+        Vec::from_iter(row.split_whitespace())[..]
+    else {
+        return None;
+    };
+    let is_at =
+        |listed, end: SocketAddr| address(listed) == Some((end.ip().to_canonical(), end.port()));
+    (is_at(local, ends[0]) && is_at(remote, ends[1]) && inode != "0")
+        .then_some(Uid::from_raw(user.parse().ok()?))
+}
+
+/// The kernel prints each four bytes of an address as a number of the host's byte order.
+fn address(listed: &str) -> Option<(IpAddr, u16)> {
+    let (host, port) = listed.split_once(':')?;
+    let words = (0..host.len())
+        .step_by(8)
+        .map(|at| u32::from_str_radix(host.get(at..at + 8)?, 16).ok());
+    let bytes = Vec::from_iter(
+        words
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .flat_map(u32::to_ne_bytes),
+    );
+    let host = <[u8; 4]>::try_from(&bytes[..])
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
+    Some((
+        host.ok()?.to_canonical(),
+        u16::from_str_radix(port, 16).ok()?,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_is_known_only_while_its_socket_is_open() {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(port.local_addr().unwrap()).unwrap();
+        let (accepted, _) = port.accept().unwrap();
+        assert_eq!(peer_user(&accepted).unwrap(), geteuid());
+        drop(client);
+        assert!(peer_user(&accepted).is_err());
+    }
 }

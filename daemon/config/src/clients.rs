@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use berth_protocol::{Chat, Prompt, Sampling, Task};
 use subtle::ConstantTimeEq;
 
 use super::Source;
@@ -18,13 +17,6 @@ pub struct Listen {
 
 #[derive(Clone, PartialEq)]
 pub struct ApiKeys(Vec<String>);
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct RequestDefaults {
-    /// Jinja, in place of the model's own.
-    pub template: Option<String>,
-    pub sampling: Sampling,
-}
 
 impl Listen {
     pub(super) fn resolve(
@@ -85,22 +77,6 @@ impl ApiKeys {
 impl fmt::Debug for ApiKeys {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{} keys", self.0.len())
-    }
-}
-
-impl RequestDefaults {
-    pub fn fill_in(&self, task: &mut Task) {
-        let use_template = |chat: &mut Chat| chat.template.clone_from(&self.template);
-        match task {
-            Task::Generate(generation) => {
-                generation.sampling.default_to(&self.sampling);
-                if let Prompt::Chat(chat) = &mut generation.prompt {
-                    use_template(chat);
-                }
-            }
-            Task::Count(chat) => use_template(chat),
-            Task::Embed { .. } => {}
-        }
     }
 }
 

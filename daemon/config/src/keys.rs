@@ -87,7 +87,7 @@ impl Source {
 impl Keys {
     fn resolve(self, source: &Source) -> Result<Config, Fault> {
         let hardware = self.hardware()?;
-        let mut models = BTreeMap::new();
+        let (mut models, mut pulled) = (BTreeMap::new(), BTreeMap::new());
         for (name, keys) in &self.models {
             check_name("models", name)?;
             let policy = match &keys.policy {
@@ -99,17 +99,25 @@ impl Keys {
                     Fault::new(&["models", name, "policy"], problem)
                 })?,
             };
-            if keys.path.as_os_str().is_empty() {
+            if keys
+                .path
+                .as_ref()
+                .is_some_and(|path| path.as_os_str().is_empty())
+            {
                 return Err(Fault::new(
                     &["models", name, "path"],
-                    "give the path of a GGUF file",
+                    "give the path of a GGUF file, or leave it out for a pulled model",
                 ));
             }
+            let (table, path) = match &keys.path {
+                Some(path) => (&mut models, source.resolve(path)),
+                None => (&mut pulled, PathBuf::new()),
+            };
             let model = ModelConfig {
                 defaults: Arc::new(keys.request_defaults(name, source)?),
-                ..keys.resolve(source.resolve(&keys.path), policy, &hardware)
+                ..keys.resolve(path, policy, &hardware)
             };
-            models.insert(name.clone(), model);
+            table.insert(name.clone(), model);
         }
         let aliases = self.aliases()?;
         let key_file = self.api_key_file.map(|file| source.resolve(&file));
@@ -139,6 +147,7 @@ impl Keys {
                 slow_reader: time(self.limits.slow_reader, 600).max(Duration::from_secs(1)),
             },
             models,
+            pulled,
             aliases,
         })
     }

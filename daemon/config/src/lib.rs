@@ -13,7 +13,7 @@ mod source;
 mod tests;
 mod values;
 
-pub use clients::{Listen, RequestDefaults};
+pub use clients::Listen;
 pub use host_limits::HostLimits;
 pub use layers::{ConfigError, suggest};
 pub use rig::Rig;

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use berth_plan::{ContextLength, ContextSettings, KvType};
-use berth_protocol::{HostKernels, ModelParts, ModelSpec, Sampling};
+use berth_protocol::{HostKernels, ModelParts, ModelSpec, RequestDefaults, Sampling};
 use serde::{Deserialize, Deserializer};
 
-use super::clients::{self, RequestDefaults};
+use super::clients;
 use super::layers::Fault;
 use super::policy_keys::{Heat, PolicyKeys};
 use super::values::{Count, Number, Time, Whole, parsed};
@@ -17,7 +17,8 @@ use super::{Config, Hardware, LoadTrigger, ModelConfig, Pinning, Setup, Source, 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as [models.NAME]")]
 pub struct ModelKeys {
-    pub path: PathBuf,
+    /// Without it, the table is for the pulled model of its name.
+    pub path: Option<PathBuf>,
     pub policy: Option<String>,
     #[serde(default, deserialize_with = "context")]
     context: ContextLength,
@@ -33,6 +34,8 @@ pub struct ModelKeys {
     #[serde(default)]
     pub aliases: Vec<String>,
     pub chat_template: Option<String>,
+    #[serde(default)]
+    embed_token_ids: bool,
     temperature: Option<Number>,
     top_p: Option<Number>,
     top_k: Option<Whole>,
@@ -100,6 +103,7 @@ impl ModelKeys {
             template: template
                 .transpose()
                 .map_err(|problem| fault("chat_template", problem))?,
+            embed_token_ids: self.embed_token_ids,
             sampling: Sampling {
                 temperature: within("temperature", self.temperature, Sampling::TEMPERATURE)?,
                 top_p: within("top_p", self.top_p, Sampling::SHARE)?,
@@ -127,6 +131,14 @@ impl ModelKeys {
 }
 
 impl Config {
+    pub fn for_pulled(&self, name: &str, path: PathBuf) -> ModelConfig {
+        let Some(mut model) = self.pulled.get(name).cloned() else {
+            return self.defaults_for(path);
+        };
+        model.setup.spec.parts.main = path;
+        model
+    }
+
     /// The settings of a model that has no table in the config.
     pub fn defaults_for(&self, path: PathBuf) -> ModelConfig {
         ModelKeys::default().resolve(path, &PolicyKeys::default(), &self.hardware)

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_plan::{ContextLength, DeviceId, Policy};
-use berth_protocol::{LiveSettings, ModelSpec};
+use berth_protocol::{LiveSettings, ModelSpec, RequestDefaults};
 use serde::Deserialize;
 
-use crate::clients::{Listen, RequestDefaults};
+use crate::clients::Listen;
 use crate::values::Amount;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,8 @@ pub struct Config {
     pub hardware: Hardware,
     pub limits: Limits,
     pub models: BTreeMap<String, ModelConfig>,
+    /// The settings for pulled models, with empty paths.
+    pub pulled: BTreeMap<String, ModelConfig>,
     /// Each with the name of its model.
     pub aliases: BTreeMap<String, String>,
 }

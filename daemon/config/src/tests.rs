@@ -193,7 +193,6 @@ fn an_error_gives_the_line_the_key_and_the_way_out() {
             "run_dir = “a”",
             "1: TOML does not allow the character '“' here",
         ),
-        ("[models.a]\ncontext = 1", "1: models.a: `path` is missing"),
         (
             "[models]\npath = \"a\"",
             "2: models.path: expected a table such as [models.NAME]",

@@ -1,10 +1,11 @@
-//! The state of the one load that is under way, from finding room to a ready worker.
+//! The state of a load that is under way, from finding room to a ready worker.
 
 use std::time::Instant;
 
 use berth_plan::{Margins, Planned};
 
 use crate::WorkerId;
+use crate::probes::Ticket;
 
 /// Workers of a lower rank are evicted first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +15,8 @@ pub enum EvictionRank {
     Predecessor,
     Idle,
     Busy,
+    /// It has its room and is not ready yet. It is waited for, and never evicted.
+    Coming,
 }
 
 pub struct Admission {
@@ -21,79 +24,62 @@ pub struct Admission {
     pub worker: WorkerId,
     pub stage: AdmissionStage,
     pub margins: Margins,
+    pub waits_for: Option<String>,
 }
 
 pub enum AdmissionStage {
     Room(RoomSearch),
     /// Booked. A child makes a dry run on the real devices.
     DryRun(Box<Planned>),
-    /// Booked. Other workers are giving up its share of the pin cap.
-    Leasing(Box<Planned>),
+    /// Booked. Other workers are giving up its share of the pin cap. From that time on, its minimum
+    /// will do.
+    Leasing(Box<Planned>, Instant),
     Loading,
 }
 
 #[derive(Default)]
 pub struct RoomSearch {
-    pub probe: ProbeState,
+    pub probe: Option<Ticket>,
     /// When busy models stop getting new requests.
     pub drain_at: Option<Instant>,
-    /// The other workers' ranks when it last looked for room, and whether `drain_at` had come.
-    /// Planning takes time, so it is repeated only when this changes.
-    pub last_inputs: Option<(Vec<(EvictionRank, WorkerId)>, bool)>,
-    pub waits_for: Option<String>,
+    /// Planning takes time, so it is repeated only when these change.
+    pub last_inputs: Option<SearchInputs>,
+    /// Those whose room it needs. `None` until it has looked.
+    pub victims: Option<Vec<WorkerId>>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum ProbeState {
-    #[default]
-    Stale,
-    Probing,
-    Fresh,
+#[derive(Clone, PartialEq)]
+pub struct SearchInputs {
+    pub others: Vec<(EvictionRank, WorkerId)>,
+    /// The loads that came earlier and have no room yet, with their victims.
+    pub ahead: Vec<(WorkerId, Vec<WorkerId>)>,
+    /// `drain_at` has come.
+    pub is_overdue: bool,
 }
 
 impl Admission {
-    pub fn drain_at(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Instant> {
         match &self.stage {
             AdmissionStage::Room(search) => search.drain_at,
+            AdmissionStage::Leasing(_, until) => Some(*until),
             _ => None,
         }
     }
 
-    pub fn waits_for(&self) -> Option<&str> {
+    pub fn search(&self) -> Option<&RoomSearch> {
         match &self.stage {
-            AdmissionStage::Room(search) => search.waits_for.as_deref(),
+            AdmissionStage::Room(search) => Some(search),
             _ => None,
         }
     }
 
     pub fn is_leasing(&self, model: &str) -> bool {
-        self.model == model && matches!(self.stage, AdmissionStage::Leasing(_))
+        self.model == model && matches!(self.stage, AdmissionStage::Leasing(..))
     }
 
-    /// Whether it needs the probe that is about to start.
-    pub fn join_probe(&mut self) -> bool {
-        self.freshen(ProbeState::Stale, ProbeState::Probing)
-    }
-
-    pub fn probe_ended(&mut self) {
-        self.freshen(ProbeState::Probing, ProbeState::Fresh);
-    }
-
-    fn freshen(&mut self, from: ProbeState, to: ProbeState) -> bool {
-        match &mut self.stage {
-            AdmissionStage::Room(search) if search.probe == from => {
-                search.probe = to;
-                true
-            }
-            _ => false,
-        }
-    }
-
-    /// Memory has been freed, and only a new probe can say how much.
     pub fn probe_again(&mut self) {
         if let AdmissionStage::Room(search) = &mut self.stage {
-            search.probe = ProbeState::Stale;
-            search.last_inputs = None;
+            (search.probe, search.last_inputs, search.victims) = (None, None, None);
         }
     }
 }

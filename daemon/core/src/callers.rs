@@ -25,7 +25,7 @@ impl Core {
                 self.enqueue(caller, &model, true)?;
             }
             CoreRequest::Unload(model) => self.unload(caller, &model)?,
-            CoreRequest::Probe(remotes) => self.probes.request(remotes, Some(caller)),
+            CoreRequest::Probe(remotes) => self.probes.request_for(caller, remotes),
             CoreRequest::AwaitReload(models) => self.pending_reloads.push(PendingReload {
                 caller,
                 pending: models,
@@ -165,7 +165,7 @@ impl Model {
     }
 
     pub(crate) fn leave_queue(&mut self) {
-        if self.load_state != LoadState::Surveying {
+        if !self.is_surveying() {
             self.load_state = LoadState::Idle;
         }
     }

@@ -59,7 +59,7 @@ impl Core {
         let cap = self.host.pin_cap(config.pin_cap);
         let devices_changed = config.hardware.devices != self.config.hardware.devices;
         if devices_changed {
-            self.probes.request(config.hardware.remotes(), None);
+            self.probes.request(config.hardware.remotes());
         }
         let general = [
             (
@@ -97,6 +97,7 @@ impl Core {
         self.probe_again();
         // Whatever kept a model from loading may have been mended.
         for model in self.models.values_mut() {
+            model.fallback = None;
             if let Some(missing) = &mut model.missing {
                 missing.retry_at = self.now;
             }
@@ -141,7 +142,11 @@ impl Core {
             .iter()
             .map(|(name, path)| (name, path.as_path(), ModelOrigin::Pulled));
         let plain = files.chain(pulled).map(|(name, path, origin)| {
-            (name.clone(), (config.defaults_for(path.to_owned()), origin))
+            let model = match origin {
+                ModelOrigin::Pulled => config.for_pulled(name, path.to_owned()),
+                _ => config.defaults_for(path.to_owned()),
+            };
+            (name.clone(), (model, origin))
         });
         let configured = config
             .models
@@ -185,10 +190,13 @@ impl Core {
         changes
     }
 
-    /// Each alias, with the name of its model. A model's own name hides an alias.
+    /// Each alias, with the name of its model. A model's own name hides an alias, and one that has
+    /// yet to be pulled has none.
     pub fn aliases(&self) -> impl Iterator<Item = (&String, &String)> {
         let all = self.config.aliases.iter();
-        all.filter(|(alias, _)| self.models.get(*alias).is_none_or(|model| model.removed))
+        all.filter(|(alias, model)| {
+            self.model_config(alias).is_none() && self.model_config(model).is_some()
+        })
     }
 
     /// A name that is no alias stays as it is.
@@ -201,7 +209,15 @@ impl Core {
         self.models.iter().filter(|(_, model)| !model.removed)
     }
 
-    pub(crate) fn forget_removed(&mut self) {
+    pub(crate) fn forget_unloaded(&mut self) {
+        for model in self
+            .models
+            .values_mut()
+            .filter(|it| it.workers.is_empty() && !it.is_needed())
+        {
+            model.end_fallback();
+            model.last_ready = None;
+        }
         self.models
             .retain(|_, model| !model.removed || !model.workers.is_empty());
     }
@@ -216,6 +232,10 @@ impl Model {
         unaffected: &[WorkerId],
         actions: &mut Vec<Action>,
     ) -> Option<&'static str> {
+        self.fallback.take_if(|fallback| fallback.wanted != config);
+        if self.fallback.is_some() {
+            return None;
+        }
         let was_removed = mem::take(&mut self.removed);
         let before = mem::replace(&mut self.config, config);
         self.origin = origin;

@@ -33,7 +33,7 @@ pub enum Event {
     TokenizerChecked(NamedSpec, FileStamp, Result<(), String>),
     Probed(ProbeResult),
     /// The dry run has ended, and its process is reaped.
-    DryRunEnded(Result<Usage, String>),
+    DryRunEnded(WorkerId, Result<Usage, String>),
     Worker(WorkerId, WorkerReport),
     /// The store's models, by name.
     Pulled(BTreeMap<String, PathBuf>),
@@ -105,10 +105,10 @@ pub enum TokenizerCheck {
 }
 
 #[derive(Clone, Debug)]
-pub struct ProbeResult {
-    pub local: Result<Vec<FoundDevice>, String>,
-    /// By `host:port`.
-    pub remote: Vec<(String, Result<FoundDevice, String>)>,
+pub enum ProbeResult {
+    Local(Result<Vec<FoundDevice>, String>),
+    /// With its endpoint.
+    Remote(String, Result<FoundDevice, String>),
 }
 
 #[derive(Debug)]
@@ -138,8 +138,9 @@ pub enum Action {
     /// Read the files' headers and, unless they have this stamp, survey them in a child.
     Survey(NamedSpec, Option<FileStamp>),
     CheckTokenizer(NamedSpec, FileStamp),
-    Probe(Vec<String>),
-    DryRun(NamedSpec, Placement),
+    /// The lent device at this endpoint, or else the local ones.
+    Probe(Option<String>),
+    DryRun(WorkerId, NamedSpec, Placement),
     Spawn {
         worker: WorkerId,
         model: String,

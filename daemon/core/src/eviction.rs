@@ -3,7 +3,7 @@
 use berth_config::LoadTrigger;
 use berth_plan::{Margins, Planned};
 
-use crate::admission::EvictionRank;
+use crate::admission::{AdmissionStage, EvictionRank};
 use crate::candidate::{LoadCandidate, PlacementError, choose_victims};
 use crate::model::{LoadReason, Model, Worker};
 use crate::workers::REPLACED;
@@ -15,10 +15,11 @@ pub enum Room {
 }
 
 impl Core {
-    /// Every worker that can end, in the order of eviction: by rank, then least recently used.
+    /// Every booking that can end, in the order of eviction: by rank, then least recently used.
     pub(crate) fn eviction_order(&self, newcomer: &str) -> Vec<(EvictionRank, WorkerId)> {
         let rank = |model: &Model, worker: &Worker| match worker {
             _ if worker.is_leaving() => EvictionRank::Leaving,
+            _ if worker.is_loading() => EvictionRank::Coming,
             _ if model.name == newcomer => EvictionRank::Predecessor,
             _ if worker.is_idle() => EvictionRank::Idle,
             _ => EvictionRank::Busy,
@@ -27,10 +28,49 @@ impl Core {
             let workers = model.living();
             workers.map(move |worker| (rank(model, worker), worker.last_used, worker.id))
         });
-        let mut ranked: Vec<_> = ranked.collect();
+        let booked = self.admissions.values().filter(|it| {
+            matches!(
+                it.stage,
+                AdmissionStage::DryRun(_) | AdmissionStage::Leasing(..)
+            )
+        });
+        let mut ranked: Vec<_> = ranked
+            .chain(booked.map(|it| (EvictionRank::Coming, self.now, it.worker)))
+            .collect();
         ranked.sort();
         let ranked = ranked.into_iter();
         ranked.map(|(rank, _, id)| (rank, id)).collect()
+    }
+
+    fn candidate<'c>(&'c self, name: &'c str, margins: &'c Margins) -> Option<LoadCandidate<'c>> {
+        let model = self.models.get(name)?;
+        let survey = &model.surveyed.as_ref()?.survey;
+        Some(LoadCandidate {
+            name,
+            config: &model.config,
+            survey,
+            pin_cap: self.leases.cap(),
+            margins,
+        })
+    }
+
+    /// Whether the loads `ahead` would still need no more than their victims' room, beside this plan.
+    /// Otherwise they might wait for ever.
+    pub(crate) fn leaves_room(
+        &self,
+        worker: WorkerId,
+        planned: &Planned,
+        ahead: &[(WorkerId, Vec<WorkerId>)],
+    ) -> bool {
+        let mut ledger = self.ledger.clone();
+        ledger.book(worker, planned);
+        ahead.iter().all(|(earlier, victims)| {
+            let earlier = &self.admissions[earlier];
+            let candidate = self.candidate(&earlier.model, &earlier.margins);
+            candidate
+                .and_then(|it| it.beside(&ledger, victims, &it.alone(&ledger).ok()?))
+                .is_some()
+        })
     }
 
     pub(crate) fn find_room(
@@ -39,15 +79,9 @@ impl Core {
         margins: &Margins,
         candidates: &[WorkerId],
     ) -> Result<Room, PlacementError> {
-        let model = &self.models[name];
-        let surveyed = model.surveyed.as_ref();
-        let candidate = LoadCandidate {
-            name,
-            config: &model.config,
-            survey: &surveyed.expect("a queued model is surveyed").survey,
-            pin_cap: self.leases.cap(),
-            margins,
-        };
+        let candidate = self
+            .candidate(name, margins)
+            .expect("a queued model is surveyed");
         let (alone, everyone) = (candidate.alone(&self.ledger)?, self.ledger.workers());
         self.check_minimum(name, alone.placement.pin.min, &everyone)
             .map_err(PlacementError::Refused)?;

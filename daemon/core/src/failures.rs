@@ -44,6 +44,17 @@ impl Model {
         actions: &mut Vec<Action>,
     ) {
         tracing::warn!(model = self.name, "{cause}");
+        if self.fall_back(&cause) {
+            return;
+        }
+        // If the earlier settings fail too, as when their file has gone, the new ones are what to mend.
+        let cause = match self.load_reason {
+            Some(LoadReason::Replacement) => self
+                .end_fallback()
+                .inspect(|_| self.last_ready = None)
+                .unwrap_or(cause),
+            _ => cause,
+        };
         // A model that an operator had loaded, and has now lost, keeps trying.
         let load_reason = match self.load_reason {
             Some(LoadReason::Restore { .. }) => self.load_reason,

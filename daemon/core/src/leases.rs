@@ -82,10 +82,16 @@ impl Leases {
         last.map_or(0, |pages| pages * self.page)
     }
 
-    /// The worker's first lease, once the others have given up enough for its whole share.
-    pub fn start(&mut self, worker: WorkerId) -> Option<u64> {
+    /// The worker's first lease, once the others have given up enough for its whole share. If it is
+    /// `overdue`, its minimum is enough.
+    pub fn start(&mut self, worker: WorkerId, overdue: bool) -> Option<u64> {
         let share = *self.shares().get(&worker)?;
-        (share <= self.unleased()).then(|| self.offer(worker, share))
+        let least = if overdue {
+            share.min(self.accounts[&worker].minimum)
+        } else {
+            share
+        };
+        (least <= self.unleased()).then(|| self.offer(worker, share.min(self.unleased())))
     }
 
     /// Moves each running worker towards its share, and gives the new leases to send. A worker
@@ -206,13 +212,13 @@ mod tests {
         let (old, new) = (WorkerId(1), WorkerId(2));
         let mut leases = Leases::new(100 * PAGE, PAGE);
         leases.claim(old, demand(0, 500 * PAGE), None);
-        assert_eq!(leases.start(old), Some(100 * PAGE));
+        assert_eq!(leases.start(old, false), Some(100 * PAGE));
         leases.claim(new, demand(PAGE, 500 * PAGE), None);
         assert_eq!(leases.rebalance(), [(old, 50 * PAGE)]);
         assert!(leases.is_shrinking(old));
-        assert_eq!(leases.start(new), None);
+        assert_eq!(leases.start(new, false), None);
         leases.acknowledge(old);
-        assert_eq!(leases.start(new), Some(50 * PAGE));
+        assert_eq!(leases.start(new, false), Some(50 * PAGE));
         leases.release(old);
         assert_eq!(leases.rebalance(), [(new, 100 * PAGE)]);
     }
@@ -230,7 +236,7 @@ mod tests {
             for (id, &(minimum, extra, limit)) in (0..).zip(&asked) {
                 leases.claim(WorkerId(id), demand(minimum, minimum + extra), limit);
                 settle(&mut leases);
-                prop_assert!(leases.start(WorkerId(id)).is_some());
+                prop_assert!(leases.start(WorkerId(id), false).is_some());
             }
             settle(&mut leases);
 

@@ -38,6 +38,15 @@ struct WorkerBooking {
     host: u64,
     /// By the card's stable id, in the order of the plan's devices.
     cards: Vec<(String, u64)>,
+    filling: Filling,
+}
+
+/// Until a probe has seen all of a worker's memory in use, it cannot tell that from other programs'.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Filling {
+    Loading,
+    Ready,
+    Probed,
 }
 
 impl Ledger {
@@ -51,29 +60,58 @@ impl Ledger {
         }
     }
 
-    pub fn record(&mut self, probe: ProbeResult) {
-        for card in self.cards.iter_mut().filter(|card| !card.is_remote()) {
-            card.lost = true;
+    pub fn mark_ready(&mut self, worker: WorkerId) {
+        self.bookings
+            .entry(worker)
+            .and_modify(|booking| booking.filling = Filling::Ready);
+    }
+
+    pub fn probe_begins(&mut self, remote: Option<&str>) {
+        for booking in self
+            .bookings
+            .values_mut()
+            .filter(|it| remote.is_none() && it.filling == Filling::Ready)
+        {
+            booking.filling = Filling::Probed;
         }
-        self.local = Some(probe.local.as_ref().map(drop).map_err(String::clone));
-        probe
-            .local
-            .into_iter()
-            .flatten()
-            .for_each(|found| self.update(found));
-        for (endpoint, outcome) in probe.remote {
-            let address = DeviceAddress::Remote(endpoint.clone());
-            self.cards.retain(|card| *card.found.address() != address);
-            self.unreachable.remove(&endpoint);
-            match outcome {
-                Ok(found) => self.update(found),
-                Err(cause) => drop(self.unreachable.insert(endpoint, cause)),
+    }
+
+    pub fn record(&mut self, probe: ProbeResult) {
+        match probe {
+            ProbeResult::Local(outcome) => {
+                self.cards
+                    .iter_mut()
+                    .filter(|card| !card.is_remote())
+                    .for_each(|card| card.lost = true);
+                self.local = Some(outcome.as_ref().map(drop).map_err(String::clone));
+                outcome
+                    .into_iter()
+                    .flatten()
+                    .for_each(|found| self.update(found));
+            }
+            ProbeResult::Remote(endpoint, outcome) => {
+                let address = DeviceAddress::Remote(endpoint.clone());
+                self.cards.retain(|card| *card.found.address() != address);
+                self.unreachable.remove(&endpoint);
+                match outcome {
+                    Ok(found) => self.update(found),
+                    Err(cause) => drop(self.unreachable.insert(endpoint, cause)),
+                }
             }
         }
     }
 
+    /// How many of a device's workers the last probe may not have seen whole.
+    fn filling(&self, device: &FoundDevice, gone: &[WorkerId]) -> u64 {
+        let filling = self
+            .staying(gone)
+            .filter(|it| it.filling != Filling::Probed && it.on(device).is_some());
+        filling.count() as u64
+    }
+
     fn update(&mut self, found: FoundDevice) {
         let (workers, booked) = self.booked_on(&found, &[]);
+        let is_filling = self.filling(&found, &[]) > 0;
         let taken = found.memory.saturating_sub(found.free + booked);
         let mut card = Card {
             found,
@@ -89,6 +127,9 @@ impl Ledger {
             Some(known) => {
                 if workers > 0 {
                     card.taken_when_empty = known.taken_when_empty;
+                }
+                if is_filling {
+                    card.taken = card.taken.max(known.taken);
                 }
                 *known = card;
             }
@@ -115,8 +156,14 @@ impl Ledger {
             .iter()
             .map(|device| (id(&device.address), 0))
             .collect();
-        self.bookings
-            .insert(worker, WorkerBooking { host: 0, cards });
+        self.bookings.insert(
+            worker,
+            WorkerBooking {
+                host: 0,
+                cards,
+                filling: Filling::Loading,
+            },
+        );
         self.correct(worker, planned);
     }
 
@@ -271,7 +318,8 @@ impl Ledger {
             (leaving * DRIVER_RESERVE).min(card.taken.saturating_sub(card.taken_when_empty));
         device_budget(
             card.found.memory,
-            card.taken - given_back,
+            // One that is loading has yet to take the driver's.
+            card.taken - given_back + self.filling(&card.found, gone) * DRIVER_RESERVE,
             card.configured_budget(hardware),
         )
     }

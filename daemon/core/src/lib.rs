@@ -15,6 +15,7 @@ mod catalogue;
 mod events;
 mod eviction;
 mod failures;
+mod fallback;
 mod leases;
 mod ledger;
 mod loading;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use berth_api::ModelOrigin;
-use berth_config::{LoadTrigger, ModelConfig, RequestDefaults, Setup};
+use berth_config::{LoadTrigger, ModelConfig, Setup};
 use berth_plan::{Planned, Survey};
-use berth_protocol::{Counts, LiveSettings, PinStats};
+use berth_protocol::{Counts, LiveSettings, PinStats, RequestDefaults};
 
 use crate::{CallerId, FileStamp, NamedSpec, Surveyed, WorkerId};
 
@@ -27,6 +27,10 @@ pub struct Model {
     pub surveyed: Option<Surveyed>,
     pub missing: Option<MissingDevice>,
     pub failure: Option<Failure>,
+    /// Of its last worker that was ready, for as long as it is to stay loaded.
+    pub last_ready: Option<(Setup, Arc<RequestDefaults>)>,
+    /// While `config` holds earlier settings than the config file's.
+    pub fallback: Option<Fallback>,
     /// Oldest first. At most one is ready and one is loading; the others are on their way out.
     pub workers: Vec<Worker>,
 }
@@ -51,7 +55,8 @@ pub struct Waiter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadState {
     Idle,
-    Surveying,
+    /// Until that time, models that are to be restored after it wait for it.
+    Surveying(Instant),
     /// Surveyed, and waiting to load. The id that its worker will have is its place in the queue.
     Queued(WorkerId),
 }
@@ -61,6 +66,12 @@ pub struct MissingDevice {
     pub reason: String,
     pub since: Instant,
     pub retry_at: Instant,
+}
+
+pub struct Fallback {
+    /// What the config says.
+    pub wanted: ModelConfig,
+    pub cause: String,
 }
 
 pub struct Failure {
@@ -130,6 +141,8 @@ impl Model {
             surveyed: None,
             missing: None,
             failure: None,
+            last_ready: None,
+            fallback: None,
             workers: Vec::new(),
         }
     }
@@ -137,6 +150,10 @@ impl Model {
     pub fn named_spec(&self) -> NamedSpec {
         let (name, spec) = (self.name.clone(), self.config.setup.spec.clone());
         NamedSpec { name, spec }
+    }
+
+    pub fn is_surveying(&self) -> bool {
+        matches!(self.load_state, LoadState::Surveying(_))
     }
 
     pub fn is_needed(&self) -> bool {

@@ -64,11 +64,18 @@ impl Model {
         {
             return None;
         }
+        let failure = self.failure.as_ref().filter(|_| self.serves_old_settings());
+        if let Some(cause) = self
+            .fallback
+            .as_ref()
+            .map(|it| &it.cause)
+            .or(failure.map(|it| &it.cause))
+        {
+            return Some(Err(format!(
+                "{cause}\n{name} goes on with its earlier settings."
+            )));
+        }
         Some(match (self.serving(), &self.failure) {
-            (Some(_), Some(failure)) if self.serves_old_settings() => Err(format!(
-                "{}\n{name} goes on with its earlier settings.",
-                failure.cause
-            )),
             (Some(_), _) if self.living().count() > 1 => Ok(format!(
                 "{name} is ready. Its old worker is finishing its requests."
             )),

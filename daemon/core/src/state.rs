@@ -10,9 +10,9 @@ use berth_config::{Config, HostLimits};
 
 use crate::admission::Admission;
 use crate::leases::Leases;
-use crate::model::Model;
+use crate::model::{LoadState, Model};
 use crate::probes::Probes;
-use crate::{Action, CallerId, Event, Ledger, SavedModel};
+use crate::{Action, CallerId, Event, Ledger, SavedModel, WorkerId};
 
 pub struct Core {
     pub(crate) config: Config,
@@ -23,8 +23,8 @@ pub struct Core {
     pub(crate) ledger: Ledger,
     pub(crate) leases: Leases,
     pub(crate) pin_peak: u64,
-    /// The one model that is being given room and loaded.
-    pub(crate) admission: Option<Admission>,
+    /// The models that are being given room and loaded, in order of arrival.
+    pub(crate) admissions: BTreeMap<WorkerId, Admission>,
     pub(crate) probes: Probes,
     pub(crate) pending_reloads: Vec<PendingReload>,
     /// As last stored.
@@ -55,7 +55,7 @@ impl Core {
             models: BTreeMap::new(),
             ledger: Ledger::new(host),
             pin_peak: 0,
-            admission: None,
+            admissions: BTreeMap::new(),
             probes: Probes::default(),
             pending_reloads: Vec::new(),
             saved: Vec::new(),
@@ -65,7 +65,7 @@ impl Core {
             actions: Vec::new(),
         };
         core.update_catalogue(&[]);
-        core.probes.request(core.config.hardware.remotes(), None);
+        core.probes.request(core.config.hardware.remotes());
         core
     }
 
@@ -83,7 +83,7 @@ impl Core {
                 self.tokenizer_checked(&model.name, stamp, outcome)
             }
             Event::Probed(probe) => self.probed(probe),
-            Event::DryRunEnded(outcome) => self.dry_run_ended(outcome),
+            Event::DryRunEnded(worker, outcome) => self.dry_run_ended(worker, outcome),
             Event::Worker(worker, report) => self.reported(worker, report),
             Event::Pulled(pulled) => {
                 self.pulled = pulled;
@@ -98,9 +98,9 @@ impl Core {
         self.stop_finished_workers();
         self.start_surveys();
         self.admit();
-        self.start_probe();
+        self.start_probes();
         self.update_workers();
-        self.forget_removed();
+        self.forget_unloaded();
         self.answer_reloads();
         self.save_loaded_models();
         mem::take(&mut self.actions)
@@ -112,6 +112,10 @@ impl Core {
             let missing = model.missing.as_ref();
             [
                 model.idle_deadline(),
+                match model.load_state {
+                    LoadState::Surveying(until) => Some(until),
+                    _ => None,
+                },
                 model.workers.iter().filter_map(|it| it.shrink_by).min(),
                 model
                     .failure
@@ -124,9 +128,9 @@ impl Core {
                     .map(|waiter| waiter.since + self.config.limits.wait),
             ]
         });
-        let drain_at = self.admission.as_ref().and_then(Admission::drain_at);
         of_models
-            .chain([drain_at, self.stop_by])
+            .chain(self.admissions.values().map(Admission::deadline))
+            .chain([self.stop_by])
             .flatten()
             .filter(|&at| at > self.now)
             .min()

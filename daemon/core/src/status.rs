@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use berth_api::{ListedModel, ModelState, ModelStatus, PinStatus, PinnedBy, Status};
-use berth_config::{Config, ModelConfig, RequestDefaults};
+use berth_config::{Config, ModelConfig};
+use berth_protocol::RequestDefaults;
 
 use crate::model::{LoadReason, LoadState, Model, Worker, WorkerState};
 use crate::{Core, Ledger, WorkerId};
@@ -61,7 +62,7 @@ impl Core {
         let listed = self.known_models().map(|(name, model)| ListedModel {
             name: name.clone(),
             origin: model.origin,
-            state: self.state(name, model).0,
+            state: self.state(model).0,
             path: model.config.setup.path().to_owned(),
             size: None,
         });
@@ -70,7 +71,7 @@ impl Core {
 
     pub fn model_status(&self, name: &str) -> Option<ModelStatus> {
         let model = self.models.get(name)?;
-        let (state, reason) = self.state(name, model);
+        let (state, reason) = self.state(model);
         let unloaded = ModelStatus {
             name: name.into(),
             state,
@@ -107,7 +108,7 @@ impl Core {
         })
     }
 
-    fn state(&self, name: &str, model: &Model) -> (ModelState, Option<String>) {
+    fn state(&self, model: &Model) -> (ModelState, Option<String>) {
         match model.shown_worker().map(|worker| &worker.state) {
             Some(WorkerState::Loading(_)) => return (ModelState::Loading, None),
             Some(WorkerState::Ready) => return (ModelState::Ready, model.why_outdated()),
@@ -117,10 +118,12 @@ impl Core {
             Some(WorkerState::Stuck) | None => {}
         }
         let queued = matches!(model.load_state, LoadState::Queued(_));
-        let waits_for = match self.admission.as_ref().filter(|_| queued) {
-            Some(admission) if admission.model == name => admission.waits_for().map(str::to_owned),
-            Some(admission) => Some(format!("{name} is waiting for {} to load", admission.model)),
-            None => None,
+        let waits_for = match model.load_state {
+            LoadState::Queued(worker) => self
+                .admissions
+                .get(&worker)
+                .and_then(|it| it.waits_for.clone()),
+            _ => None,
         };
         let missing = model.missing.as_ref().map(|missing| missing.reason.clone());
         match (missing.or(waits_for), &model.failure) {
@@ -141,6 +144,7 @@ impl Model {
     /// Why it answers with settings that no longer hold, if it does.
     fn why_outdated(&self) -> Option<String> {
         let why = match (&self.missing, &self.failure) {
+            _ if let Some(fallback) = &self.fallback => &fallback.cause,
             _ if !self.serves_old_settings() => return None,
             (Some(missing), _) => &missing.reason,
             (None, Some(failure)) if self.load_reason != Some(LoadReason::Replacement) => {

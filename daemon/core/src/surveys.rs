@@ -23,8 +23,11 @@ impl Core {
             Some(LoadReason::Restore { turn }) if model.waiters.is_empty() => Some(turn),
             _ => None,
         };
-        let not_queued =
-            |model: &&Model| !matches!(model.load_state, LoadState::Queued(_)) && is_due(model);
+        let not_queued = |model: &&Model| match model.load_state {
+            LoadState::Idle => is_due(model),
+            LoadState::Surveying(until) => is_due(model) && now < until,
+            LoadState::Queued(_) => false,
+        };
         let models = self.models.values();
         let first = models.filter(not_queued).filter_map(turn).min();
 
@@ -38,9 +41,10 @@ impl Core {
                 let unless = model.backing_off(now).map_or(model.stamp(), |it| it.stamp);
                 self.actions
                     .push(Action::Survey(model.named_spec(), unless));
-                model.load_state = LoadState::Surveying;
+                model.load_state = LoadState::Surveying(now + wait);
                 // Only a new survey takes long, and a load before it would outdate the probe.
-                if model.surveyed.is_none() && model.failure.is_none() && self.admission.is_none() {
+                if model.surveyed.is_none() && model.failure.is_none() && self.admissions.is_empty()
+                {
                     self.probes
                         .request_ahead(name, model.config.setup.remotes());
                 } else {
@@ -54,7 +58,7 @@ impl Core {
         let Some(model) = self
             .models
             .get_mut(&name)
-            .filter(|model| model.load_state == LoadState::Surveying)
+            .filter(|model| model.is_surveying())
         else {
             return;
         };

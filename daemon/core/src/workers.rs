@@ -34,6 +34,8 @@ impl Core {
             WorkerReport::Sent(WorkerEvent::Ready(usage)) => {
                 worker.planned = worker.planned.measured(&usage);
                 self.ledger.correct(id, &worker.planned);
+                self.ledger.mark_ready(id);
+                model.last_ready = Some((worker.setup.clone(), worker.defaults.clone()));
                 if is_loading {
                     let (name, took) = (&model.name, self.now - worker.started);
                     tracing::info!(model = name, "{name} is ready after {took:.1?}");
@@ -46,6 +48,7 @@ impl Core {
                     for older in &mut model.workers[..index] {
                         older.retire(REPLACED, &mut self.actions);
                     }
+                    self.probe_again();
                 }
             }
             WorkerReport::Sent(WorkerEvent::Counts(counts)) => worker.counts = counts,
@@ -117,8 +120,10 @@ impl Core {
     /// Sends each worker its lease and its settings, where they have changed.
     pub(crate) fn update_workers(&mut self) {
         for model in self.models.values() {
-            let admission = self.admission.as_ref();
-            let awaits_lease = admission.is_some_and(|next| next.is_leasing(&model.name));
+            let awaits_lease = self
+                .admissions
+                .values()
+                .any(|next| next.is_leasing(&model.name));
             let mut limit = model.config.pinning.limit;
             for (index, worker) in model.workers.iter().enumerate() {
                 let (mut demand, held) = (worker.pins.demand, self.leases.may_lock(worker.id));

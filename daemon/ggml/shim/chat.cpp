@@ -1,10 +1,8 @@
-// The engine's chat templates, with the parsers and grammars that it derives from them.
+// The engine's chat templates, with the parsers that it derives from them.
 #include "guard.h"
 
 #include <chat.h>
-#include <llama-grammar.h>
 
-#include <algorithm>
 #include <memory>
 #include <stdexcept>
 
@@ -39,29 +37,6 @@ common_chat_templates_inputs read_conversation(const berth_template & chat, cons
     return inputs;
 }
 
-// The engine prints a grammar that it cannot read, and with it a client's tools, to the log. Its
-// parser for a single rule prints nothing.
-bool is_readable(const llama_vocab * vocab, const std::string & rules) {
-    // A rule takes the space and the comments after it along.
-    const std::string    text = "berth-start ::= \"a\"\n" + rules;
-    llama_grammar_parser parser(vocab);
-    const auto           is_empty = [](const auto & rule) { return rule.empty(); };
-    return guarded(nullptr, nullptr, [&] { for (auto next = text.c_str(); *next;) next = parser.parse_rule(next); }) &&
-           parser.rules.size() == parser.symbol_ids.size() && std::none_of(parser.rules.begin(), parser.rules.end(), is_empty);
-}
-
-llama_grammar * read_grammar(const llama_vocab * vocab, const std::string & rules, bool lazy,
-                             const std::vector<std::string> & patterns) {
-    if (!is_readable(vocab, rules)) {
-        return nullptr;
-    }
-    std::vector<const char *> pointers;
-    for (const auto & pattern : patterns) {
-        pointers.push_back(pattern.c_str());
-    }
-    return llama_grammar_init_impl(vocab, rules.c_str(), "root", lazy, pointers.data(), pointers.size(), nullptr, 0);
-}
-
 common_json describe_format(const common_chat_params & params) {
     auto triggers = common_json::array();
     for (const auto & trigger : params.grammar_triggers) {
@@ -75,7 +50,8 @@ common_json describe_format(const common_chat_params & params) {
         { "opening",         params.generation_prompt  },
         { "mapper",          params.format             },
         { "parser",          params.parser             },
-        { "grammar",         params.grammar            },
+        { "has_grammar",     !params.grammar.empty()   },
+        { "tags_members",    params.format == COMMON_CHAT_FORMAT_PEG_MINIMAX_M3 },
         { "lazy",            params.grammar_lazy       },
         { "triggers",        triggers                  },
         { "reasoning_start", params.thinking_start_tag },
@@ -141,38 +117,4 @@ bool berth_parser_parse(const berth_parser * parser, const char * text, size_t l
         });
         give(sink, user, parsed.dump());
     });
-}
-
-llama_grammar * berth_grammar_new(const llama_vocab * vocab, const char * format, berth_text_sink sink, void * user) {
-    std::unique_ptr<llama_grammar, decltype(&llama_grammar_free_impl)> grammar(nullptr, llama_grammar_free_impl);
-    const bool made = guarded(sink, user, [&] {
-        const auto given = common_json::parse(format);
-        const bool lazy  = given.at("lazy").get<bool>();
-
-        std::vector<std::string> patterns;
-        for (const auto & trigger : given.at("triggers")) {
-            patterns.push_back(trigger.contains("word") ? regex_escape(trigger.at("word")) : trigger.at("pattern").get<std::string>());
-        }
-        grammar.reset(read_grammar(vocab, given.at("grammar"), lazy, patterns));
-        if (!grammar) {
-            throw std::runtime_error("it refers to itself before anything else, or the engine misreads the chat template");
-        }
-        // Such a grammar describes the answer from its opening, which the prompt already holds.
-        if (!lazy) {
-            llama_grammar_accept_str(*grammar, given.at("opening"));
-        }
-    });
-    return made ? grammar.release() : nullptr;
-}
-
-void berth_grammar_free(llama_grammar * grammar) {
-    llama_grammar_free_impl(grammar);
-}
-
-void berth_grammar_apply(const llama_grammar * grammar, llama_token_data_array * candidates) {
-    llama_grammar_apply_impl(*grammar, candidates);
-}
-
-bool berth_grammar_accept(llama_grammar * grammar, llama_token token) {
-    return guarded(nullptr, nullptr, [&] { llama_grammar_accept_impl(*grammar, token); });
 }

@@ -60,16 +60,6 @@ void berth_parser_free(struct berth_parser * parser);
 bool berth_parser_parse(const struct berth_parser * parser, const char * text, size_t length, bool partial,
                         berth_text_sink sink, void * user);
 
-struct llama_grammar;
-
-struct llama_grammar * berth_grammar_new(const struct llama_vocab * vocab, const char * format, berth_text_sink sink,
-                                         void * user);
-void berth_grammar_free(struct llama_grammar * grammar);
-// Lowers to minus infinity each candidate that cannot come next.
-void berth_grammar_apply(const struct llama_grammar * grammar, llama_token_data_array * candidates);
-// False if the token cannot come next. The engine aborts on such a token if it ends an answer.
-bool berth_grammar_accept(struct llama_grammar * grammar, llama_token token);
-
 #ifdef __cplusplus
 }
 #endif

@@ -1,12 +1,9 @@
-//! The engine's devices: local ones, remote ones, and lending one out.
+//! The engine's devices.
 
-use std::convert::Infallible;
-use std::ffi::CString;
-use std::net::SocketAddr;
 use std::ptr::NonNull;
 
 use crate::runtime::failure;
-use crate::{BufferType, Error, Result, Tensor, init, owned, sys};
+use crate::{BufferType, Result, Tensor, init, owned, sys};
 
 /// A handle to a device, which lives as long as the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,41 +53,6 @@ impl Device {
         found.ok_or_else(|| {
             failure("no CPU back end was found in ../lib/berth beside berthd; install berth again")
         })
-    }
-
-    /// Connects to a lent device at `host:port`. Blocks while it serves another client.
-    pub fn remote(endpoint: &str) -> Result<Self> {
-        let plugin = rpc_plugin()?;
-        let unreachable = || {
-            failure(format_args!(
-                "no device answers at {endpoint}; start `berthd lend` there"
-            ))
-        };
-        let address = CString::new(endpoint).map_err(|_| unreachable())?;
-        // SAFETY: the plug-in is live, and a server's devices are never freed.
-        unsafe {
-            let server = NonNull::new(sys::berth_rpc_connect(plugin, address.as_ptr()))
-                .ok_or_else(unreachable)?;
-            Self::from_raw(sys::ggml_backend_reg_dev_get(server.as_ptr(), 0))
-                .ok_or_else(unreachable)
-        }
-    }
-
-    /// Serves this device to one client at a time. Returns only if it cannot.
-    pub fn lend(self, listen: SocketAddr, threads: u32) -> Result<Infallible> {
-        let address = CString::new(listen.to_string()).expect("an address holds no NUL");
-        // SAFETY: the plug-in and the device are live, and the address outlives the call.
-        unsafe {
-            sys::berth_rpc_serve(
-                rpc_plugin()?,
-                address.as_ptr(),
-                threads as usize,
-                self.raw(),
-            )
-        };
-        Err(failure(format_args!(
-            "cannot listen on {listen}; is the port taken?"
-        )))
     }
 
     /// The engine's name, such as `CUDA0`.
@@ -160,13 +122,4 @@ impl Device {
             (!raw.is_null()).then(|| BufferType::from_raw(raw))
         }
     }
-}
-
-fn rpc_plugin() -> Result<sys::ggml_backend_reg_t> {
-    init();
-    // SAFETY: a read of the registry, with a C string.
-    let plugin = unsafe { sys::ggml_backend_reg_by_name(c"RPC".as_ptr()) };
-    (!plugin.is_null()).then_some(plugin).ok_or_else(|| {
-        Error("this berthd was built without remote devices; build it with GGML_RPC=ON".into())
-    })
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use crate::runtime::failure;
+use crate::runtime::{failure, init_log};
 use crate::{BufferType, Device, Error, Result, Tensor, Vocab, Weight, c_path, init, owned, sys};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -167,9 +167,9 @@ impl Model {
         unsafe { Self::from_file(path, parameters) }.map(Arc::new)
     }
 
-    /// Builds the file's tokenizer alone, and fails where a load would fail on it.
-    pub fn check_tokenizer(path: &Path) -> Result<()> {
-        init();
+    /// Only the file's tokenizer and chat template. Fails where a load would fail on those.
+    pub fn load_tokenizer(path: &Path) -> Result<Self> {
+        init_log();
         let mut no_devices = [null_mut()];
         // SAFETY: the list of devices outlives the call, and ends as it expects.
         unsafe {
@@ -178,7 +178,7 @@ impl Model {
                 vocab_only: true,
                 ..sys::llama_model_default_params()
             };
-            Self::from_file(path, parameters).map(drop)
+            Self::from_file(path, parameters)
         }
     }
 

@@ -19,16 +19,22 @@ const GPU_PLUGINS: [(&str, &CStr); 3] = [
 /// Lies among the plug-ins of an installation, and not among those of a build tree.
 const INSTALLED_ENGINE: &str = "libggml.so.0";
 
-/// Loads the back ends. Every entry point of this crate calls it.
+/// All that a tokenizer needs. It loads no driver, and so starts no thread.
+pub(crate) fn init_log() {
+    static START: Once = Once::new();
+    // SAFETY: `log` is thread-safe and needs no user data.
+    START.call_once(|| unsafe {
+        sys::llama_log_set(Some(log), std::ptr::null_mut());
+        // The template code has a log of its own, which can quote messages.
+        sys::berth_silence_common_log();
+    });
+}
+
+/// Loads the back ends. Every entry point of this crate that needs one calls it.
 pub fn init() {
     static START: Once = Once::new();
     START.call_once(|| {
-        // SAFETY: `log` is thread-safe and needs no user data.
-        unsafe {
-            sys::llama_log_set(Some(log), std::ptr::null_mut());
-            // The template code has a log of its own, which can quote messages.
-            sys::berth_silence_common_log();
-        }
+        init_log();
         if cfg!(feature = "dynamic-backends") {
             load_plugins();
         }

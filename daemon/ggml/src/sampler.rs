@@ -97,6 +97,7 @@ impl Sampler {
         let threshold = self
             .contenders
             .map_or(f32::NEG_INFINITY, |count| threshold_for_top(logits, count));
+        let threshold = threshold.max(f32::MIN);
         let listed = (0..).zip(logits).filter(|&(_, &logit)| logit >= threshold);
         self.candidates
             .extend(listed.map(|(id, &logit)| sys::llama_token_data { id, logit, p: 0.0 }));

@@ -51,8 +51,12 @@ pub struct ChatFormat {
     /// The end of the prompt, with which the answer's turn begins.
     pub opening: String,
     mapper: i32,
-    parser: String,
-    pub(crate) grammar: String,
+    /// A PEG, as JSON.
+    pub parser: String,
+    /// The engine would hold the answer to that PEG.
+    pub has_grammar: bool,
+    /// An argument's members and items have tags of their own.
+    pub tags_members: bool,
     /// The grammar holds only from a trigger on.
     pub lazy: bool,
     pub triggers: Vec<Trigger>,
@@ -76,7 +80,7 @@ pub enum Trigger {
 impl ChatFormat {
     /// Whether a grammar holds the answer from its first token to its last.
     pub fn binds_whole_answer(&self) -> bool {
-        !self.grammar.is_empty() && !self.lazy
+        self.has_grammar && !self.lazy
     }
 }
 

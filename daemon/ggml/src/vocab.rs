@@ -14,6 +14,8 @@ pub struct Vocab<'m> {
 
 // SAFETY: a vocabulary is immutable, and llama.h documents tokenising as thread-safe.
 unsafe impl Send for Vocab<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Vocab<'_> {}
 
 /// A token that marks structure, such as the start of a turn.
 #[derive(Clone, Debug)]
@@ -34,10 +36,6 @@ impl<'m> Vocab<'m> {
             raw: unsafe { sys::llama_model_get_vocab(model) },
             model: PhantomData,
         }
-    }
-
-    pub(crate) fn raw(self) -> *const sys::llama_vocab {
-        self.raw
     }
 
     pub fn size(self) -> usize {
@@ -66,6 +64,16 @@ impl<'m> Vocab<'m> {
     pub fn ends_answer(self, token: Token) -> bool {
         // SAFETY: the vocabulary is live; this is a look-up in a set.
         unsafe { sys::llama_vocab_is_eog(self.raw, token) }
+    }
+
+    /// The tokens that the model's file says are never to be sampled.
+    pub fn suppressed(self) -> Vec<Token> {
+        let mut count = 0;
+        // SAFETY: the vocabulary is live, and gives a list of `count` tokens.
+        unsafe {
+            let first = sys::llama_vocab_get_suppress_tokens(self.raw, &mut count);
+            (0..count as usize).map(|index| *first.add(index)).collect()
+        }
     }
 
     /// Adds no start or end token. Without `parse_control`, control tokens are spelt out as text.

@@ -20,14 +20,14 @@ pub enum DeviceId {
     Pci(String),
     /// Such as `cuda:0`. It follows the order of discovery, so it is the least stable.
     Index { backend: String, index: u32 },
-    /// The `host:port` of `rpc://host:port`.
+    /// The `host:port` of `rpc://host:port`, or the path of a Unix socket in `rpc:///path`.
     Remote(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "\"{0}\" is not a device id. Use a UUID (\"GPU-…\"), a PCI address (\"0000:01:00.0\"), \
-     \"cuda:0\", \"rocm:0\", \"vulkan:0\" or \"rpc://HOST:PORT\"; `ctl devices` lists them"
+     \"cuda:0\", \"rocm:0\", \"vulkan:0\", \"rpc://HOST:PORT\" or \"rpc:///SOCKET\"; `ctl devices` lists them"
 )]
 pub struct InvalidDeviceId(String);
 
@@ -36,12 +36,20 @@ impl FromStr for DeviceId {
 
     fn from_str(text: &str) -> Result<Self, InvalidDeviceId> {
         let id = text.trim().to_ascii_lowercase();
-        remote(&id)
+        socket(text.trim())
+            .or_else(|| remote(&id))
             .or_else(|| uuid(&id))
             .or_else(|| pci(&id))
             .or_else(|| index(&id).filter(is_known_backend))
             .ok_or_else(|| InvalidDeviceId(text.to_owned()))
     }
+}
+
+fn socket(id: &str) -> Option<DeviceId> {
+    let path = id
+        .strip_prefix("rpc://")
+        .filter(|path| path.starts_with('/') && !path.ends_with('/'))?;
+    Some(DeviceId::Remote(path.into()))
 }
 
 fn remote(id: &str) -> Option<DeviceId> {

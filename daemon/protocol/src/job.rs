@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_api::PullRequest;
-use berth_plan::Placement;
+use berth_plan::{DeviceAddress, Placement};
 use serde::{Deserialize, Serialize};
 
 use crate::{Load, ModelSpec};
@@ -35,8 +35,33 @@ pub enum Job {
         state_dir: PathBuf,
         request: PullRequest,
     },
+    /// Started by a worker, for the tokenizer of this file. Forks a sandbox for each request.
+    ForkServer(PathBuf),
     /// Loads a model, then takes [`crate::Command`]s and sends [`crate::WorkerEvent`]s.
     Serve(Box<Load>),
+}
+
+impl Job {
+    /// The ids of those that it uses.
+    pub fn lent_devices(&self) -> Vec<String> {
+        let placement = match self {
+            Self::Probe { remote } => {
+                return remote.iter().map(|at| format!("rpc://{at}")).collect();
+            }
+            Self::DryRun(_, placement) => placement,
+            Self::Serve(load) => &load.placement,
+            _ => return Vec::new(),
+        };
+        let id = |address: &DeviceAddress| match address {
+            DeviceAddress::Remote(at) => Some(format!("rpc://{at}")),
+            _ => None,
+        };
+        placement
+            .devices
+            .iter()
+            .filter_map(|device| id(&device.address))
+            .collect()
+    }
 }
 
 /// What a short job sends: any number of progress lines, then its outcome.

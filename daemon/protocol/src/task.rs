@@ -18,6 +18,16 @@ pub enum Task {
     Count(Chat),
 }
 
+/// What a model's config says about its tasks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RequestDefaults {
+    /// Jinja, in place of the model's own.
+    pub template: Option<String>,
+    pub sampling: Sampling,
+    /// Token ids to embed are taken to be the model's own.
+    pub embed_token_ids: bool,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Generation {
     pub prompt: Prompt,
@@ -61,15 +71,13 @@ pub struct Chat {
     pub reasoning: Reasoning,
     /// More variables for the template.
     pub variables: Map<String, Value>,
-    /// Jinja, in place of the model's own template. It comes from the config, never from a client.
-    pub template: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: Role,
     pub content: String,
-    /// The speaker's name or, in a tool's result, the tool's.
+    /// The speaker's.
     pub name: Option<String>,
     /// The assistant's, from an earlier answer.
     pub reasoning: String,
@@ -102,6 +110,7 @@ pub struct Tool {
 pub struct ToolCall {
     pub id: String,
     pub name: String,
+    /// As the client sent them: an object, or a string that should be the JSON text of one.
     pub arguments: Value,
 }
 

@@ -6,7 +6,7 @@ use berth_api::{CacheCounts, PinnedBy};
 use berth_plan::{PinDemand, Placement, Usage};
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, ModelSpec, RequestError, Task};
+use crate::{Answer, ModelSpec, RequestDefaults, RequestError};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Load {
@@ -26,10 +26,19 @@ pub struct LiveSettings {
     pub frozen: bool,
 }
 
+/// Who asks: a socket peer's user, or an API key. Nothing that one has sent serves another.
+pub type Tenant = u128;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Requests past `parallel`, or past the context's room, wait in the worker in order.
-    Start { id: u64, task: Box<Task> },
+    ///
+    /// The next line holds the [`crate::Task`], which only the request's sandbox parses.
+    Start {
+        id: u64,
+        tenant: Tenant,
+        defaults: RequestDefaults,
+    },
     /// Nothing more is sent for a cancelled request.
     Cancel { id: u64 },
     /// Answered by one [`WorkerEvent::Updated`], in order.

@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use crate::Token;
+use crate::{Tenant, Token};
 
 /// The engine's state for each sequence: a KV cache, a sliding window, or a recurrent state.
 pub trait Memory {
@@ -17,6 +17,8 @@ pub trait Memory {
 #[derive(Clone, Debug, Default)]
 struct Sequence {
     tokens: Vec<Token>,
+    /// Any other could tell from the time or the usage what these tokens are.
+    tenant: Tenant,
     is_taken: bool,
     /// How many sequences had been released when this one last was.
     released: u64,
@@ -48,12 +50,21 @@ impl PrefixCache {
     /// Takes the free sequence that can give the most of `prompt`, and cuts it back to that. One
     /// that would lose most of what it holds is spared for its own conversation, in favour of an
     /// empty one or else the stalest.
-    pub fn take(&mut self, prompt: &[Token], memory: &mut impl Memory) -> Option<u32> {
+    pub fn take(
+        &mut self,
+        prompt: &[Token],
+        tenant: Tenant,
+        memory: &mut impl Memory,
+    ) -> Option<u32> {
         // The last token has to run, for its output.
         let reusable = &prompt[..prompt.len() - 1];
         let offers = self.free().map(|(index, free)| {
             let held = free.tokens.len();
-            let pairs = free.tokens.iter().zip(reusable);
+            let pairs = free
+                .tokens
+                .iter()
+                .zip(reusable)
+                .take_while(|_| free.tenant == tenant);
             let shared = pairs.take_while(|(held, wanted)| held == wanted).count();
             let can_keep = shared == held || (shared > 0 && memory.can_keep(index, shared));
             let keep = if can_keep { shared } else { 0 };
@@ -68,7 +79,8 @@ impl PrefixCache {
         });
         let (.., Reverse(index), keep) = offers.max()?;
         self.truncate(index, keep, memory);
-        self.sequences[index as usize].is_taken = true;
+        let taken = &mut self.sequences[index as usize];
+        (taken.is_taken, taken.tenant) = (true, tenant);
         Some(index)
     }
 

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use berth_plan::ContextShape;
 
 use crate::prefix_cache::PrefixCache;
-use crate::{Memory, Output, RequestId, SequenceInput, Step, StepKind, Token};
+use crate::{Memory, Output, RequestId, SequenceInput, Step, StepKind, Tenant, Token};
 
 /// A request starts only if every running answer could grow by this much.
 const HEADROOM: usize = 128;
@@ -19,6 +19,7 @@ const PROMPT_SHARE: usize = 4;
 #[derive(Clone, Debug)]
 pub struct Request {
     pub id: RequestId,
+    pub tenant: Tenant,
     /// The prompt, which is not empty, and then the answer so far.
     pub tokens: Vec<Token>,
     /// How many more there may be. With those, they fit the context.
@@ -32,6 +33,8 @@ enum Phase {
     Prefill,
     /// Only the token that it has just generated has yet to run.
     Decode,
+    /// It has had its output, and is left out of steps until it has made a token of that.
+    Sampling,
     Preempted,
 }
 
@@ -74,23 +77,33 @@ impl Scheduler {
         self.waiting.push_back((request, Phase::Queued));
     }
 
-    /// Takes the token that a request has made of its output. Until this or [`Self::finish`] has
-    /// been called for each output, no other step may be planned.
+    /// Takes the token that a request has made of its output. Other steps may have run since, and
+    /// one that was preempted meanwhile may have had the same output again.
     pub fn advance(&mut self, id: RequestId, token: Token) {
-        if let Some(running) = self.running.iter_mut().find(|it| it.request.id == id) {
-            running.request.tokens.push(token);
-            running.request.tokens_left -= 1;
-            running.phase = Phase::Decode;
+        let running = self
+            .running
+            .iter_mut()
+            .map(|it| (&mut it.request, &mut it.phase));
+        let waiting = self
+            .waiting
+            .iter_mut()
+            .map(|(request, phase)| (request, phase));
+        if let Some((request, phase)) = running.chain(waiting).find(|(request, _)| request.id == id)
+        {
+            request.tokens.push(token);
+            request.tokens_left -= 1;
+            if *phase == Phase::Sampling {
+                *phase = Phase::Decode;
+            }
         }
     }
 
     pub fn finish(&mut self, id: RequestId) {
-        self.release(|running| running == id);
+        self.release(|other| other == id);
     }
 
     pub fn cancel(&mut self, task: u64) {
-        self.waiting.retain(|(request, _)| request.id.task != task);
-        self.release(|running| running.task == task);
+        self.release(|other| other.task == task);
     }
 
     /// The next step, which counts as run from here on. There must be a request.
@@ -102,15 +115,21 @@ impl Scheduler {
         let (output, counts) = self.divide_batch();
         self.last_output = output;
         let (mut kind, mut inputs) = (StepKind::Decode, Vec::new());
-        for (running, count) in self.running.iter().zip(counts).filter(|it| it.1 > 0) {
+        for (running, count) in self.running.iter_mut().zip(counts).filter(|it| it.1 > 0) {
             let RunningRequest {
-                request, sequence, ..
+                request,
+                sequence,
+                phase,
             } = running;
             let position = self.cache.len(*sequence);
             let tokens = request.tokens[position..][..count].to_vec();
             self.cache.extend(*sequence, &tokens);
-            if running.phase != Phase::Decode {
+            if *phase != Phase::Decode {
                 kind = StepKind::Prefill;
+            }
+            let is_read = position + count == request.tokens.len();
+            if is_read {
+                *phase = Phase::Sampling;
             }
             inputs.push(SequenceInput {
                 request: request.id,
@@ -119,7 +138,7 @@ impl Scheduler {
                 tokens,
                 outputs: match self.whole_inputs {
                     true => count,
-                    false => usize::from(position + count == request.tokens.len()),
+                    false => usize::from(is_read),
                 },
             });
         }
@@ -132,6 +151,7 @@ impl Scheduler {
     }
 
     fn release(&mut self, is_over: impl Fn(RequestId) -> bool) {
+        self.waiting.retain(|(request, _)| !is_over(request.id));
         for running in self.running.extract_if(.., |it| is_over(it.request.id)) {
             self.cache.release(running.sequence);
         }
@@ -143,7 +163,7 @@ impl Scheduler {
         let mut begun = Vec::new();
         while let Some((next, _)) = self.waiting.front()
             && needed + need(next) <= self.shape.context as usize
-            && let Some(sequence) = self.cache.take(&next.tokens, memory)
+            && let Some(sequence) = self.cache.take(&next.tokens, next.tenant, memory)
             && let Some((request, phase)) = self.waiting.pop_front()
         {
             needed += need(&request);
@@ -186,15 +206,16 @@ impl Scheduler {
         // Each token of a step that embeds takes room for logits, so an input's last token goes in
         // a step with only others like it. Such steps take turns with the rest.
         let held_back = |it: &RunningRequest| usize::from(it.request.output == Output::Embedding);
-        let embeds = |it: &RunningRequest| unread(it) == held_back(it);
-        let (embeds_now, mut room) = (
-            match self.last_output {
-                Output::Logits => self.running.iter().any(embeds),
-                Output::Embedding => self.running.iter().all(embeds),
-            },
-            self.shape.batch as usize,
-        );
-        let decoding = self.running.iter().filter(|it| it.phase == Phase::Decode);
+        let is_ready = |it: &&RunningRequest| it.phase != Phase::Sampling;
+        let embeds = |it: &RunningRequest| is_ready(&it) && unread(it) == held_back(it);
+        let embeds_now = self.running.iter().any(embeds)
+            && (self.last_output == Output::Logits
+                || self.running.iter().filter(is_ready).all(embeds));
+        let mut room = self.shape.batch as usize;
+        let decoding = self
+            .running
+            .iter()
+            .filter(|it| matches!(it.phase, Phase::Decode | Phase::Sampling));
         let mut for_prompts = match decoding.count() {
             0 => room,
             count => (room / PROMPT_SHARE).max(1).min(room.saturating_sub(count)),
@@ -203,6 +224,7 @@ impl Scheduler {
             let count = room.min(match running.phase {
                 _ if embeds_now => usize::from(embeds(running)),
                 Phase::Decode => 1,
+                Phase::Sampling => 0,
                 _ => {
                     let count = (unread(running) - held_back(running)).min(for_prompts);
                     for_prompts -= count;

@@ -2,6 +2,9 @@
 
 pub type Token = i32;
 
+/// Whose a request is.
+pub type Tenant = u128;
+
 /// One choice of a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId {
@@ -28,7 +31,7 @@ pub enum Output {
 pub struct Step {
     pub kind: StepKind,
     pub output: Output,
-    /// Oldest request first.
+    /// Oldest request first. None if every request waits for its token.
     pub inputs: Vec<SequenceInput>,
     /// The requests whose wait is over, each with the tokens of its prompt that were cached.
     pub begun: Vec<(RequestId, usize)>,

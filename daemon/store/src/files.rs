@@ -275,13 +275,12 @@ fn shard_names<'p>(path: &'p Path, metadata: &Metadata) -> Result<(u64, Option<&
 pub struct Stamp(Vec<(PathBuf, FileState)>);
 
 impl Stamp {
-    /// A shard that is still the same file, and has been written to.
-    pub fn written_shard(&self) -> Option<&Path> {
-        let written = self.0.iter().find(|(path, state)| {
-            let now = fs::metadata(path).map(|now| FileState::of(&now));
-            now.is_ok_and(|now| now.inode == state.inode && now != *state)
+    /// A shard whose path now leads to other content, or to none.
+    pub fn changed_shard(&self) -> Option<&Path> {
+        let changed = self.0.iter().find(|(path, state)| {
+            !fs::metadata(path).is_ok_and(|now| FileState::of(&now) == *state)
         });
-        written.map(|(path, _)| path.as_path())
+        changed.map(|(path, _)| path.as_path())
     }
 }
 

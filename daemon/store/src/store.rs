@@ -3,7 +3,7 @@
 //! ```text
 //! models/NAME/manifest.json   what the model is, and which folder holds it
 //!             files-N/        its shards; each pull makes the next N
-//!             partial/        an unfinished pull
+//!             partial/ID/     an unfinished pull, for each repository and type
 //! ```
 //!
 //! Replacing the manifest is all that switches from an old model to a new one. Nothing
@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use berth_api::StoredModel;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::{FileError, ModelFiles};
 use berth_versioned::{self as versioned, Unreadable};
@@ -160,11 +161,43 @@ impl Store {
             return Err(StoreError::NotFound(name.to_owned()));
         }
         let locked = self.lock(name)?;
-        locked.sweep(None)?;
+        locked.sweep(|_| false)?;
+        remove_folder(&folder.join(PARTIAL))?;
         if manifest.exists() {
             fs::remove_file(&manifest).map_err(at(&manifest))?;
         }
         Ok(())
+    }
+
+    /// Whether the path leads to a file of this model, from its last pull or an earlier one.
+    pub fn holds(&self, name: &str, path: &Path) -> bool {
+        Self::check_name(name).is_ok() && self.generation_of(name, path).is_some()
+    }
+
+    fn generation_of(&self, name: &str, path: &Path) -> Option<u64> {
+        let [folder, path] = [&self.models.join(name), path].map(fs::canonicalize);
+        let within = path.ok()?.strip_prefix(folder.ok()?).ok()?.to_owned();
+        within
+            .iter()
+            .next()?
+            .to_str()?
+            .strip_prefix(FILES)?
+            .parse()
+            .ok()
+    }
+
+    /// Removes what earlier pulls of a model have stored, unless one of the `named` paths leads there.
+    pub fn remove_old(&self, name: &str, named: &[PathBuf]) -> Result<(), StoreError> {
+        let locked = self.lock(name)?;
+        let Some(current) = locked.manifest()? else {
+            return Ok(());
+        };
+        let named = Vec::from_iter(
+            named
+                .iter()
+                .filter_map(|path| self.generation_of(name, path)),
+        );
+        locked.sweep(|generation| generation == current.generation || named.contains(&generation))
     }
 
     pub(crate) fn lock(&self, name: &str) -> Result<LockedFolder, StoreError> {
@@ -203,20 +236,22 @@ impl LockedFolder {
         Manifest::read(&self.folder)
     }
 
-    /// The folder for work in progress, which outlasts an interrupted pull.
-    pub fn partial(&self) -> Result<PathBuf, StoreError> {
-        let partial = self.folder.join(PARTIAL);
+    /// The folder for work on one repository in one type, which outlasts an interrupted pull.
+    pub fn partial(&self, source: &Source) -> Result<PathBuf, StoreError> {
+        let id = Sha256::digest(format!("{}:{}", source.repo.to_lowercase(), source.quant));
+        let partial = self.folder.join(PARTIAL).join(format!("{id:.16x}"));
         fs::create_dir_all(&partial).map_err(at(&partial))?;
         Ok(partial)
     }
 
     /// Makes finished files the model, each under its final name. Until they have been read back
-    /// as a whole model, the old one stays.
+    /// as a whole model, the old one stays. Its files stay until [`Store::remove_old`].
     pub fn install(
         &self,
         files: &[(PathBuf, String)],
         source: Source,
     ) -> Result<StoredModel, StoreError> {
+        let partial = self.partial(&source)?;
         let generation = self.generations()?.into_iter().max().unwrap_or(0) + 1;
         let folder = generation_folder(&self.folder, generation);
         let discard = |_: &StoreError| drop(fs::remove_dir_all(&folder));
@@ -231,11 +266,11 @@ impl LockedFolder {
         };
 
         let path = self.folder.join(MANIFEST);
-        versioned::write(&path, &self.partial()?, &manifest)
+        versioned::write(&path, &partial, &manifest)
             .map_err(at(&path))
             .inspect_err(discard)?;
         self.lock.sync_all().map_err(at(&self.folder))?;
-        self.sweep(Some(generation))?;
+        remove_folder(&partial)?;
         Ok(manifest.listing(&self.name, &self.folder))
     }
 
@@ -248,15 +283,19 @@ impl LockedFolder {
     }
 
     /// A worker that has a removed file mapped keeps it until it exits.
-    fn sweep(&self, keep: Option<u64>) -> Result<(), StoreError> {
-        let old = self
+    fn sweep(&self, stays: impl Fn(u64) -> bool) -> Result<(), StoreError> {
+        let mut old = self
             .generations()?
             .into_iter()
-            .filter(|&generation| Some(generation) != keep);
-        old.map(|generation| generation_folder(&self.folder, generation))
-            .chain([self.folder.join(PARTIAL)])
-            .filter(|folder| folder.exists())
-            .try_for_each(|folder| fs::remove_dir_all(&folder).map_err(at(&folder)))
+            .filter(|&generation| !stays(generation));
+        old.try_for_each(|generation| remove_folder(&generation_folder(&self.folder, generation)))
+    }
+}
+
+fn remove_folder(folder: &Path) -> Result<(), StoreError> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(at(folder)(error)),
+        _ => Ok(()),
     }
 }
 
@@ -279,7 +318,12 @@ fn gather(files: &[(PathBuf, String)], folder: &Path) -> Result<ModelFiles, Stor
 impl Drop for LockedFolder {
     /// Only empty folders go, so a pull that stored nothing leaves nothing.
     fn drop(&mut self) {
-        let _ = fs::remove_dir(self.folder.join(PARTIAL));
+        let partial = self.folder.join(PARTIAL);
+        entries(&partial)
+            .into_iter()
+            .flatten()
+            .for_each(|id| drop(fs::remove_dir(partial.join(id))));
+        let _ = fs::remove_dir(partial);
         let _ = fs::remove_dir(&self.folder);
         // Closing is not enough while a child that is being started holds a copy of the descriptor.
         let _ = self.lock.unlock();

@@ -1,29 +1,33 @@
 //! Starts the daemon's parts, and stops them in order.
 
 use std::error::Error;
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use berth_config::{Config, Source};
 use berth_core::{Core, Event};
 use berth_store::Store;
 use futures_util::future::join_all;
+use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use crate::config_watch::Watch;
 use crate::http::{self, App};
-use crate::listeners::{self, ClientSettings, Connections, Port, Sockets};
+use crate::listeners::{self, ClientSettings, Connections, Port, Sockets, peer_user};
 use crate::reload::Reloader;
-use crate::{driver, host, service};
+use crate::{driver, host, memory, service};
 
 /// How long clients get to read their last bytes, once every worker has ended.
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
 
 pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
+    // What berthd and its children store is for no other user, whatever the mode of its folder.
+    umask(Mode::S_IRWXG | Mode::S_IRWXO);
     let passed = listeners::activated()?;
     listeners::raise_descriptor_limit()?;
     // Watching starts first, so that no edit falls between the two.
@@ -33,6 +37,7 @@ pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
         let path = config.state_dir.display();
         format!("cannot create {path}: {error}. Set `state_dir` to a folder that this user may write to")
     })?;
+    close_stored(&config.state_dir);
     // The threads only move bytes, and the cores belong to the workers.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
@@ -42,6 +47,23 @@ pub fn run(source: Source) -> Result<(), Box<dyn Error>> {
     // A read from a disk that has hung must not keep the daemon from ending.
     runtime.shutdown_timeout(FLUSH_WAIT);
     outcome
+}
+
+/// For what was stored under another mask. The folder itself may be shared with other programs.
+fn close_stored(state_dir: &Path) {
+    for entry in fs::read_dir(state_dir).into_iter().flatten().flatten() {
+        let (name, path) = (entry.file_name(), entry.path());
+        let is_ours = name == "models"
+            || name == "heat"
+            || name.as_encoded_bytes().starts_with(b"loaded.json");
+        let mode = fs::metadata(&path).map_or(0, |it| it.permissions().mode());
+        if is_ours
+            && mode & 0o077 != 0
+            && let Err(error) = fs::set_permissions(&path, Permissions::from_mode(mode & !0o077))
+        {
+            tracing::warn!("cannot close {} to other users: {error}", path.display());
+        }
+    }
 }
 
 async fn serve(
@@ -89,8 +111,8 @@ async fn serve(
     };
     port.apply(&config).await?;
     let socket = tokio::net::UnixListener::from_std;
-    on_api.listen(socket(api)?).await;
-    on_control.listen(socket(control)?).await;
+    on_api.listen(socket(api)?, peer_user).await;
+    on_control.listen(socket(control)?, peer_user).await;
 
     let reloader = Reloader {
         host,
@@ -99,6 +121,7 @@ async fn serve(
         supervisor: supervisor.clone(),
     };
     tokio::spawn(reloader.run(watch, hang_ups, reload_requests));
+    tokio::spawn(memory::give_back());
     tokio::spawn(service::report(supervisor.clone()));
     tokio::spawn(async move {
         loop {

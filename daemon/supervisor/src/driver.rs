@@ -165,11 +165,11 @@ impl Driver {
                 let outcome = jobs::check_tokenizer(&model, hang).await;
                 Event::TokenizerChecked(model, stamp, outcome)
             }),
-            Action::Probe(remotes) => {
-                self.in_background(async { Event::Probed(jobs::probe(remotes).await) })
+            Action::Probe(remote) => {
+                self.in_background(async { Event::Probed(jobs::probe(remote).await) })
             }
-            Action::DryRun(model, placement) => self.in_background(async move {
-                Event::DryRunEnded(jobs::dry_run(&model, placement, hang).await)
+            Action::DryRun(worker, model, placement) => self.in_background(async move {
+                Event::DryRunEnded(worker, jobs::dry_run(&model, placement, hang).await)
             }),
             Action::Spawn {
                 worker,

@@ -7,13 +7,14 @@ use std::time::Duration;
 use berth_api::Rejection;
 use berth_config::Config;
 use berth_core::{CallerId, Core, CoreReply, CoreRequest, Event, Reconfigured, WorkerId};
-use berth_protocol::{Answer, Task};
+use berth_protocol::Answer;
 use berth_store::Store;
 use berth_translations::ApiError;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::answers::{self, AnswerSender, Answers};
 use crate::metrics::Metrics;
-use crate::pending::{AnswerSender, PendingRequest};
+use crate::pending::{PendingRequest, WrittenTask};
 
 #[derive(Clone)]
 pub struct Supervisor {
@@ -28,7 +29,7 @@ pub type ReplySender<T> = oneshot::Sender<Result<T, Rejection>>;
 pub enum Message {
     Event(Event),
     /// With the model's name as the client gave it.
-    Task(String, Box<Task>, AnswerSender),
+    Task(String, WrittenTask, AnswerSender),
     Retry(PendingRequest),
     /// Some request has lost its client.
     ClientLeft,
@@ -46,28 +47,6 @@ impl Drop for CallerGuard {
     }
 }
 
-/// One request's answers. Dropping it cancels the request.
-pub struct Answers {
-    inbox: mpsc::UnboundedReceiver<Result<Answer, ApiError>>,
-    supervisor: Supervisor,
-}
-
-impl Answers {
-    /// `None` after the last. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Option<Answer>, ApiError> {
-        self.inbox.recv().await.transpose()
-    }
-}
-
-impl Drop for Answers {
-    fn drop(&mut self) {
-        if !self.inbox.is_closed() {
-            self.inbox.close();
-            self.supervisor.send(Message::ClientLeft);
-        }
-    }
-}
-
 impl Supervisor {
     pub fn hang_limit(&self) -> Duration {
         *self.hang.borrow()
@@ -79,11 +58,14 @@ impl Supervisor {
 
     /// Returns once the model is loaded and has accepted the task, so that every refusal comes
     /// before a stream begins. Gives the prompt's tokens too.
-    pub async fn submit(&self, model: String, task: Task) -> Result<(u32, Answers), ApiError> {
-        let (sender, inbox) = mpsc::unbounded_channel();
-        self.send(Message::Task(model, Box::new(task), sender));
+    pub async fn submit(
+        &self,
+        model: String,
+        task: WrittenTask,
+    ) -> Result<(u32, Answers), ApiError> {
         let supervisor = self.clone();
-        let mut answers = Answers { inbox, supervisor };
+        let (sender, mut answers) = answers::channel(move || supervisor.send(Message::ClientLeft));
+        self.send(Message::Task(model, task, sender));
         match answers.next().await? {
             Some(Answer::Accepted { prompt_tokens }) => Ok((prompt_tokens, answers)),
             Some(_) => Err(ApiError::failed("the model's worker answered out of order")),

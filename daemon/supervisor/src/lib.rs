@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answers;
 mod children;
 mod config_watch;
 mod daemon;
@@ -11,6 +12,7 @@ mod host;
 mod http;
 mod listeners;
 mod loaded_list;
+mod memory;
 mod metrics;
 mod pending;
 mod preview;
@@ -20,3 +22,4 @@ mod service;
 pub use daemon::run;
 pub use host::read_limits;
 pub use listeners::activated;
+pub use metrics::DROPPED_LOG_LINES;

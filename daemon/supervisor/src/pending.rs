@@ -1,26 +1,30 @@
 //! A client's request, from its arrival until its last answer.
 
+use axum::body::Bytes;
 use berth_api::Rejection;
-use berth_protocol::{Answer, RequestError, Task};
+use berth_protocol::{Answer, RequestError, Tenant};
 use berth_translations::ApiError;
-use tokio::sync::mpsc;
 
+use crate::answers::AnswerSender;
 use crate::metrics::RequestMeter;
 
-pub type AnswerSender = mpsc::UnboundedSender<Result<Answer, ApiError>>;
+/// A task as a worker takes it.
+pub struct WrittenTask {
+    pub tenant: Tenant,
+    pub line: Bytes,
+}
 
 /// The driver holds it until the core grants a worker, and then that worker's connection does. If
 /// the worker ends before it has begun on the request, the request goes back to the driver.
 pub struct PendingRequest {
     pub model: String,
-    /// As the client sent it. Kept until a worker begins on it.
-    pub task: Option<Box<Task>>,
+    /// Kept to the end, since its charge also bounds what the worker holds of it.
+    pub task: WrittenTask,
+    pub has_begun: bool,
     pub meter: RequestMeter,
     /// Keeps its place in the core. It goes with the worker's last answer and not when the client
     /// has read that, so a client that stops reading holds nothing but its own answer.
     pub guard: Option<Box<dyn Send + Sync>>,
-    /// A worker has ended while it was reading this request.
-    pub is_suspect: bool,
     /// Why its last worker gave it back.
     pub returned_for: Option<String>,
     is_accepted: bool,
@@ -29,13 +33,18 @@ pub struct PendingRequest {
 }
 
 impl PendingRequest {
-    pub fn new(model: String, task: Box<Task>, meter: RequestMeter, answers: AnswerSender) -> Self {
+    pub fn new(
+        model: String,
+        task: WrittenTask,
+        meter: RequestMeter,
+        answers: AnswerSender,
+    ) -> Self {
         Self {
             model,
-            task: Some(task),
+            task,
+            has_begun: false,
             meter,
             guard: None,
-            is_suspect: false,
             returned_for: None,
             is_accepted: false,
             answers: Some(answers),
@@ -53,7 +62,15 @@ impl PendingRequest {
             // A second worker accepts it again.
             Ok(Answer::Accepted { .. }) if std::mem::replace(&mut self.is_accepted, true) => {}
             Ok(Answer::Accepted { .. } | Answer::Delta { .. }) => {
-                (self.answers.as_ref()).inspect(|to| drop(to.send(answer.map_err(Into::into))));
+                if let Some(Err(error)) = self
+                    .answers
+                    .as_ref()
+                    .map(|to| to.send(answer.map_err(Into::into)))
+                {
+                    self.meter
+                        .record(&Err(RequestError::Invalid(error.to_string())));
+                    self.end(Err(error));
+                }
             }
             last => self.end(last.map_err(Into::into)),
         }

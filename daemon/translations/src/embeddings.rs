@@ -9,14 +9,10 @@ use crate::{ApiError, Fields, reading};
 
 const MAX_INPUTS: usize = 2048;
 
-/// Typed, because millions of numbers would take many times their size as JSON values.
-#[derive(Serialize)]
 pub struct List {
-    object: &'static str,
-    data: Vec<Embedding>,
     pub model: String,
-    usage: Value,
-    #[serde(skip)]
+    vectors: Vec<(u32, Vec<f32>)>,
+    tokens: u32,
     encode: fn(Vec<f32>) -> Encoded,
 }
 
@@ -46,14 +42,15 @@ pub fn parse(mut fields: Fields) -> Result<(Task, List), ApiError> {
         _ => Encoded::Floats,
     };
     fields.finish(&["user"])?;
-    let list = List {
-        object: "list",
-        data: Vec::new(),
-        model,
-        usage: Value::Null,
-        encode,
-    };
-    Ok((task, list))
+    Ok((
+        task,
+        List {
+            model,
+            vectors: Vec::new(),
+            tokens: 0,
+            encode,
+        },
+    ))
 }
 
 impl List {
@@ -62,17 +59,30 @@ impl List {
             Answer::Delta {
                 choice,
                 delta: Delta::Embedding(values),
-            } => self.data.push(Embedding {
-                object: "embedding",
-                index: choice,
-                embedding: (self.encode)(values),
-            }),
-            Answer::Done { usage } => {
-                self.data.sort_by_key(|embedding| embedding.index);
-                self.usage = json!({ "prompt_tokens": usage.prompt, "total_tokens": usage.prompt });
-            }
+            } => self.vectors.push((choice, values)),
+            Answer::Done { usage } => self.tokens = usage.prompt,
             Answer::Accepted { .. } | Answer::Delta { .. } => {}
         }
+    }
+
+    /// The reply's JSON, a vector at a time: all of it can be hundreds of megabytes.
+    pub fn into_pieces(mut self) -> impl Iterator<Item = String> {
+        self.vectors.sort_by_key(|&(index, _)| index);
+        let vectors = self.vectors.into_iter().map(move |(index, values)| {
+            let embedding = Embedding {
+                object: "embedding",
+                index,
+                embedding: (self.encode)(values),
+            };
+            let comma = if index == 0 { "" } else { "," };
+            comma.to_owned() + &serde_json::to_string(&embedding).expect("every key is a string")
+        });
+        let usage = json!({ "prompt_tokens": self.tokens, "total_tokens": self.tokens });
+        let end = format!(r#"],"model":{},"usage":{usage}}}"#, Value::from(self.model));
+        [r#"{"object":"list","data":["#.to_owned()]
+            .into_iter()
+            .chain(vectors)
+            .chain([end])
     }
 }
 

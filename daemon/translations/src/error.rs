@@ -31,6 +31,8 @@ impl ApiError {
 
     /// A fault in one of the request's fields. `problem` follows its name.
     pub fn field(name: &str, problem: &str) -> Self {
+        // An unknown field's name is any client's text.
+        let name = &name[..name.floor_char_boundary(1024)];
         Self {
             param: Some(name.into()),
             ..Self::new(StatusCode::BAD_REQUEST, format!("`{name}` {problem}"))

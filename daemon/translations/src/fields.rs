@@ -9,10 +9,10 @@ use serde_json::{Map, Value};
 use super::ApiError;
 
 /// Also keeps what goes to a worker, in its wrapping, within what the worker's parser takes.
-pub const MAX_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 /// Lists and objects inside one another.
-pub fn depth(value: &Value) -> usize {
+fn depth(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
         Value::Object(object) => 1 + object.values().map(depth).max().unwrap_or(0),

@@ -13,6 +13,6 @@ mod writing;
 
 pub use error::ApiError;
 pub use fields::Fields;
-pub use reading::read_json;
+pub use reading::{parsed_size, read_json};
 pub use writing::transcript::Transcript;
 pub use writing::{GenerationRequest, ReplyWriter, SseStream};

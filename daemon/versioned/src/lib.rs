@@ -1,8 +1,7 @@
 //! JSON files that later releases must be able to read: each has a `version`, and is replaced whole.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -40,9 +39,7 @@ pub fn read<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>, 
 /// Replaces the file whole or not at all, by way of a draft in the folder `drafts`, which is on the
 /// same file system.
 pub fn write(path: &Path, drafts: &Path, content: &impl Serialize) -> io::Result<()> {
-    let mut draft = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o644))
-        .tempfile_in(drafts)?;
+    let mut draft = tempfile::NamedTempFile::new_in(drafts)?;
     draft.write_all(&serde_json::to_vec(content)?)?;
     draft.as_file().sync_all()?;
     draft.persist(path)?;

@@ -40,12 +40,20 @@ pub fn kill_self() -> ! {
 
 impl Inbox {
     /// Ends the process when the socket closes.
-    pub fn receive<T: DeserializeOwned>(&mut self) -> T {
+    pub fn line(&mut self) -> Vec<u8> {
         let mut line = Vec::new();
         if !matches!(self.0.read_until(b'\n', &mut line), Ok(1..)) {
             kill_self();
         }
-        serde_json::from_slice(&line).unwrap_or_else(|error| {
+        line
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        self.0.get_ref()
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> T {
+        serde_json::from_slice(&self.line()).unwrap_or_else(|error| {
             // The error's text could quote a prompt.
             tracing::error!(
                 "the supervisor sent a line that is wrong at column {}",

@@ -9,7 +9,8 @@ use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 
 use crate::channel::{self, Outbox};
-use crate::{heartbeat, load, probe, pull, serve, survey};
+use crate::kv_trial::KvTrial;
+use crate::{Error, heartbeat, load, probe, pull, sandbox, serve};
 
 pub fn run_child() -> ExitCode {
     // A terminal signals the whole process group, but it is for the supervisor to drain and stop us.
@@ -31,9 +32,16 @@ pub fn run_child() -> ExitCode {
     let job = inbox.receive();
     let (beats, progress) = (outbox.clone(), JobReply::<()>::Progress(()));
     match &job {
-        Job::Survey(_) | Job::CheckTokenizer(_) => heartbeat::start(None, beats, Some(progress)),
+        Job::Survey(spec) => {
+            let trial = KvTrial::start(spec).map_err(Error::Fork);
+            heartbeat::start(None, beats, Some(progress));
+            return answer(&outbox, trial.and_then(|trial| trial.survey(spec)));
+        }
+        Job::CheckTokenizer(_) => heartbeat::start(None, beats, Some(progress)),
         Job::DryRun(_, placement) => heartbeat::start(Some(placement), beats, Some(progress)),
         Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
+        // It must have no other thread.
+        Job::ForkServer(_) => {}
         Job::Serve(load) => {
             let _ = prctl::set_name(c"berthd-worker");
             heartbeat::start(Some(&load.placement), beats, Some(WorkerEvent::Heartbeat));
@@ -41,12 +49,15 @@ pub fn run_child() -> ExitCode {
     }
     match job {
         Job::Probe { remote } => answer(&outbox, probe::probe(remote.as_deref())),
-        Job::Survey(spec) => answer(&outbox, survey::survey(&spec)),
+        Job::Survey(_) => unreachable!("it was answered above"),
         Job::CheckTokenizer(spec) => answer(&outbox, load::check_tokenizer(&spec)),
         Job::DryRun(spec, placement) => answer(&outbox, load::dry_run(&spec, &placement)),
         Job::Pull { state_dir, request } => {
             let progress = |progress| outbox.send(&JobReply::<(), _>::Progress(progress));
             answer(&outbox, pull::pull(&state_dir, &request, progress))
+        }
+        Job::ForkServer(path) => {
+            sandbox::serve_forks(&path, inbox.socket()).unwrap_or(ExitCode::FAILURE)
         }
         Job::Serve(load) => match serve::serve(&load, inbox, &outbox) {
             Ok(()) => ExitCode::SUCCESS,

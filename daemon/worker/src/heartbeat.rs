@@ -18,7 +18,6 @@ pub struct Activity(AtomicU64);
 
 /// The main thread, which loads the model and runs its steps.
 pub static ENGINE: Activity = Activity(AtomicU64::new(1));
-pub static PREPARER: Activity = Activity(AtomicU64::new(0));
 static IS_LOADED: AtomicBool = AtomicBool::new(false);
 
 impl Activity {
@@ -67,7 +66,6 @@ pub fn start(
 #[derive(Clone, Copy, Default)]
 struct Signs {
     engine: u64,
-    preparer: u64,
     /// A sum of counts that rise during the engine's work.
     work: u64,
 }
@@ -84,15 +82,12 @@ impl Signs {
         let wakings = has_remote.then(engine_wakings).flatten().unwrap_or(0);
         Self {
             engine: ENGINE.changes(),
-            preparer: PREPARER.changes(),
             work: berth_ggml::progress() + paging as u64 + wakings,
         }
     }
 
     fn shows_life_since(&self, last: &Self) -> bool {
-        let is_free = |changes: u64, before| changes.is_multiple_of(2) || changes != before;
-        (is_free(self.engine, last.engine) || self.work != last.work)
-            && is_free(self.preparer, last.preparer)
+        self.engine.is_multiple_of(2) || self.engine != last.engine || self.work != last.work
     }
 }
 
@@ -139,19 +134,14 @@ mod tests {
     }
 
     #[test]
-    fn one_busy_thread_does_not_hide_another_that_has_hung() {
-        let lives = |last: [u64; 3], now: [u64; 3]| {
-            let [last, now] = [last, now].map(|[engine, preparer, work]| Signs {
-                engine,
-                preparer,
-                work,
-            });
+    fn only_a_step_that_gets_nowhere_has_hung() {
+        let lives = |last: [u64; 2], now: [u64; 2]| {
+            let [last, now] = [last, now].map(|[engine, work]| Signs { engine, work });
             now.shows_life_since(&last)
         };
-        assert!(lives([2, 0, 5], [2, 0, 5]), "both rest");
-        assert!(lives([3, 0, 5], [3, 0, 6]), "a long step");
-        assert!(lives([2, 1, 5], [2, 3, 5]), "one prompt after another");
-        assert!(!lives([3, 0, 5], [3, 8, 5]), "a step has hung");
-        assert!(!lives([3, 1, 5], [7, 1, 9]), "a template has hung");
+        assert!(lives([2, 5], [2, 5]), "it rests");
+        assert!(lives([3, 5], [3, 6]), "a long step");
+        assert!(lives([3, 5], [5, 5]), "one task after another");
+        assert!(!lives([3, 5], [3, 5]), "a step has hung");
     }
 }

@@ -1,16 +1,18 @@
 //! Offers a local device to another berth.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::Receiver;
 
 use berth_ggml::Device;
 use berth_plan::{DeviceId, HOST};
 
 use crate::{Error, cores, load, probe};
 
-/// Serves the device with this id, or else the CPU, until the process ends.
+/// Serves the device with this id, or else the CPU, to the clients that were let in at `port`.
 pub fn lend(
-    listen: SocketAddr,
+    port: u16,
+    clients: Receiver<OwnedFd>,
     device: Option<&str>,
     threads: Option<u32>,
 ) -> Result<Infallible, Error> {
@@ -25,5 +27,5 @@ pub fn lend(
             )?
         }
     };
-    Ok(device.lend(listen, threads.unwrap_or_else(cores))?)
+    Ok(device.lend(port, clients, threads.unwrap_or_else(cores))?)
 }

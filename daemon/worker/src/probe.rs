@@ -1,6 +1,9 @@
 //! Finds devices. A new process does it each time, so a driver that has come or gone is seen.
 
-use berth_ggml::Device;
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+
+use berth_ggml::{Device, Error};
 use berth_plan::{DeviceAddress, DeviceKind, FoundDevice, join_devices};
 
 /// The local GPUs, or else the one device that is lent at `remote`.
@@ -8,9 +11,22 @@ pub fn probe(remote: Option<&str>) -> berth_ggml::Result<Vec<FoundDevice>> {
     let Some(endpoint) = remote else {
         return Ok(local());
     };
+    // The engine would abort, and not say why.
+    let reached = match endpoint.starts_with('/') {
+        true => UnixStream::connect(endpoint).map(drop),
+        false => TcpStream::connect(endpoint).map(drop),
+    };
+    reached.map_err(|error| {
+        Error(format!(
+            "cannot reach rpc://{endpoint}: {error}. Start `berthd lend`, or the tunnel to it"
+        ))
+    })?;
     let address = DeviceAddress::Remote(endpoint.to_owned());
-    let device = Device::remote(endpoint)?;
-    Ok(vec![describe(device, address, DeviceKind::Remote)])
+    let found = describe(Device::remote(endpoint)?, address, DeviceKind::Remote);
+    Ok(vec![FoundDevice {
+        description: endpoint.into(),
+        ..found
+    }])
 }
 
 fn local() -> Vec<FoundDevice> {

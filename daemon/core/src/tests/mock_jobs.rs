@@ -73,7 +73,7 @@ impl World {
         }
     }
 
-    pub(super) fn probe(&self, remotes: Vec<String>) -> ProbeResult {
+    pub(super) fn probe(&self, remote: Option<String>) -> ProbeResult {
         let found = |address: DeviceAddress, kind| FoundDevice {
             free: CARD_MEMORY - self.taken - self.in_use(&address),
             addresses: vec![address],
@@ -91,15 +91,12 @@ impl World {
                 DeviceKind::Discrete,
             )
         };
-        let remote = remotes.into_iter().map(|endpoint| {
-            let address = DeviceAddress::Remote(endpoint.clone());
-            assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
-            (endpoint, Ok(found(address, DeviceKind::Remote)))
-        });
-        ProbeResult {
-            local: Ok((0..self.cards).map(card).collect()),
-            remote: remote.collect(),
-        }
+        let Some(endpoint) = remote else {
+            return ProbeResult::Local(Ok((0..self.cards).map(card).collect()));
+        };
+        let address = DeviceAddress::Remote(endpoint.clone());
+        assert_eq!(self.in_use(&address), 0, "a busy lent device is probed");
+        ProbeResult::Remote(endpoint, Ok(found(address, DeviceKind::Remote)))
     }
 
     pub(super) fn in_use(&self, address: &DeviceAddress) -> u64 {

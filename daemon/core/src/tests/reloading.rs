@@ -177,3 +177,41 @@ fn a_reload_waits_for_removals_first_loads_and_pins() {
     }
     assert_eq!(world.core.status().pin.used, 10 * MIB);
 }
+
+#[test]
+fn a_new_worker_that_fails_after_the_old_one_has_drained_leads_back_to_the_old_settings() {
+    let config = models(&[("a", 6000)]);
+    let mut world = World::new(&config);
+    world.answer("a");
+    let (old, failed) = (
+        world.worker("a"),
+        reload(&mut world, &(config.clone() + EDIT)),
+    );
+    let new = world.until_spawn();
+    assert!(!world.processes.contains_key(&old));
+    let waiting = world.ask(CoreRequest::Answer("a".into()));
+    world.kill(new);
+    // A load that crashes is tried once more.
+    let second = world.until_spawn();
+    world.kill(second);
+    world.settle();
+    assert!(world.is_granted(waiting));
+    assert!(
+        outcomes(&world, failed)[0]
+            .unwrap_err()
+            .contains("earlier settings")
+    );
+    assert!(
+        world
+            .model("a")
+            .reason
+            .unwrap()
+            .contains("earlier settings")
+    );
+
+    world.leave(waiting);
+    let again = reload(&mut world, &(config + EDIT));
+    world.settle();
+    assert_eq!(outcomes(&world, again), [Ok("a is ready.")]);
+    assert_eq!(world.model("a").reason, None);
+}

@@ -61,8 +61,8 @@ pub struct World {
 pub enum PendingWork {
     Survey(NamedSpec, Option<FileStamp>),
     CheckTokenizer(NamedSpec, FileStamp),
-    Probe(Vec<String>),
-    DryRun(Usage),
+    Probe(Option<String>),
+    DryRun(WorkerId, Usage),
     /// The worker does the next thing that it was told.
     Run(WorkerId),
 }
@@ -286,11 +286,11 @@ impl World {
                 };
                 Event::TokenizerChecked(model, stamp, outcome)
             }
-            PendingWork::Probe(remotes) => {
+            PendingWork::Probe(remote) => {
                 self.probes += 1;
-                Event::Probed(self.probe(remotes))
+                Event::Probed(self.probe(remote))
             }
-            PendingWork::DryRun(usage) => Event::DryRunEnded(Ok(usage)),
+            PendingWork::DryRun(id, usage) => Event::DryRunEnded(id, Ok(usage)),
             PendingWork::Run(id) => return self.run(id),
         };
         self.tell(event);
@@ -307,9 +307,9 @@ impl World {
             Action::CheckTokenizer(model, stamp) => self
                 .pending
                 .push_back(PendingWork::CheckTokenizer(model, stamp)),
-            Action::Probe(remotes) => self.pending.push_back(PendingWork::Probe(remotes)),
-            Action::DryRun(NamedSpec { spec, .. }, placement) => self.pending.push_back(
-                PendingWork::DryRun(self.usage(&spec.parts.main, &placement)),
+            Action::Probe(remote) => self.pending.push_back(PendingWork::Probe(remote)),
+            Action::DryRun(id, NamedSpec { spec, .. }, placement) => self.pending.push_back(
+                PendingWork::DryRun(id, self.usage(&spec.parts.main, &placement)),
             ),
             Action::Spawn {
                 worker,

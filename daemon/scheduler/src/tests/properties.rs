@@ -21,6 +21,10 @@ enum Event {
     Cancel(Index),
     Steps(usize),
     ReusePrefixes(bool),
+    Tenant(u8),
+    /// The outputs of so many steps wait for their tokens, while later steps go on.
+    Late(usize),
+    CatchUp,
 }
 
 fn event() -> impl Strategy<Value = Event> {
@@ -38,6 +42,9 @@ fn event() -> impl Strategy<Value = Event> {
         1 => any::<Index>().prop_map(Event::Cancel),
         6 => (1..80usize).prop_map(Event::Steps),
         1 => any::<bool>().prop_map(Event::ReusePrefixes),
+        2 => (0..3u8).prop_map(Event::Tenant),
+        2 => (1..4usize).prop_map(Event::Late),
+        1 => Just(Event::CatchUp),
     ]
 }
 
@@ -62,6 +69,13 @@ fn play(world: &mut World, event: Event) {
         Event::Cancel(task) => world.cancel(task.index(world.tasks as usize + 1) as u64),
         Event::Steps(count) => (0..count).for_each(|_| drop(world.step())),
         Event::ReusePrefixes(reuse) => world.reuse_prefixes = reuse,
+        Event::Tenant(tenant) => world.tenant = tenant.into(),
+        Event::Late(count) => {
+            world.is_late = true;
+            (0..count).for_each(|_| drop(world.step()));
+            world.is_late = false;
+        }
+        Event::CatchUp => world.catch_up(),
     }
 }
 

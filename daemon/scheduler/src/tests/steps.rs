@@ -55,3 +55,20 @@ fn a_large_batch_of_inputs_holds_up_neither_a_later_request_nor_a_running_one() 
         }
     }
 }
+
+#[test]
+fn a_request_whose_token_is_late_sits_steps_out() {
+    let mut world = World::new(Kind::Attention, 4096, 4, 64);
+    let slow = world.submit(&[1, 2], 5, 1);
+    world.is_late = true;
+    world.step();
+    world.is_late = false;
+    let other = world.submit(&[3], 5, 1);
+    let steps = Vec::from_iter((0..6).map(|_| world.step().unwrap().inputs.len()));
+    assert_eq!(
+        (steps, world.requests[&other].ended.is_some()),
+        (vec![1, 1, 1, 1, 1, 0], true)
+    );
+    world.drain();
+    assert_eq!(world.requests[&slow].tokens.len(), 7);
+}

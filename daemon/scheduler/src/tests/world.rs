@@ -1,6 +1,6 @@
 //! Plays the engine and the runner. At every step it checks what must always hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_plan::{ContextShape, KvType};
 
@@ -62,6 +62,7 @@ impl Memory for Engine {
 
 /// A request as its client sees it.
 pub struct Seen {
+    tenant: Tenant,
     pub tokens: Vec<Token>,
     prompt: usize,
     /// The tokens that it has yet to get.
@@ -83,6 +84,11 @@ pub struct World {
     steps: usize,
     /// Every token that has run.
     pub tokens_run: usize,
+    /// Of the next task.
+    pub tenant: Tenant,
+    /// No token is made of an output until [`World::catch_up`].
+    pub is_late: bool,
+    late: BTreeSet<RequestId>,
 }
 
 impl World {
@@ -106,6 +112,9 @@ impl World {
             tasks: 0,
             steps: 0,
             tokens_run: 0,
+            tenant: 0,
+            is_late: false,
+            late: BTreeSet::new(),
         }
     }
 
@@ -127,12 +136,14 @@ impl World {
             let tokens = prompt.to_vec();
             let request = Request {
                 id,
+                tenant: self.tenant,
                 tokens: tokens.clone(),
                 tokens_left: left,
                 output,
             };
             self.scheduler.enqueue(request);
             let seen = Seen {
+                tenant: self.tenant,
                 prompt: tokens.len(),
                 tokens,
                 left,
@@ -148,6 +159,7 @@ impl World {
 
     pub fn cancel(&mut self, task: u64) {
         self.scheduler.cancel(task);
+        self.late.retain(|id| id.task != task);
         let own = self.requests.iter_mut().filter(|(id, _)| id.task == task);
         own.for_each(|(_, seen)| seen.is_cancelled = true);
     }
@@ -160,6 +172,7 @@ impl World {
     }
 
     pub fn drain(&mut self) -> Vec<Step> {
+        self.catch_up();
         let steps: Vec<_> = std::iter::from_fn(|| self.step()).take(100_000).collect();
         let is_over = |seen: &Seen| seen.ended.is_some() || seen.is_cancelled;
         assert!(self.requests.values().all(is_over), "a request never ends");
@@ -173,6 +186,16 @@ impl World {
         self.steps += 1;
         let step = self.scheduler.plan(&mut self.engine, self.reuse_prefixes);
         for &(id, cached) in &step.begun {
+            let Seen { tenant, tokens, .. } = &self.requests[&id];
+            let has_sent = |it: &Seen| {
+                it.tenant == *tenant
+                    && it.cached.is_some()
+                    && it.tokens.starts_with(&tokens[..cached])
+            };
+            assert!(
+                cached == 0 || self.requests.values().any(has_sent),
+                "another tenant's prefix"
+            );
             let seen = self.requests.get_mut(&id).unwrap();
             assert_eq!(seen.cached.replace(cached), None, "begun twice");
             assert!(cached < seen.prompt && (self.reuse_prefixes || cached == 0));
@@ -187,7 +210,8 @@ impl World {
         let tokens: usize = step.inputs.iter().map(|input| input.tokens.len()).sum();
         let outputs: usize = step.inputs.iter().map(|input| input.outputs).sum();
         let whole_inputs = self.engine.kind == Kind::WholeInputs;
-        assert!(0 < tokens && tokens <= self.shape.batch as usize);
+        assert!(tokens > 0 || !self.late.is_empty());
+        assert!(tokens <= self.shape.batch as usize);
         assert!(outputs <= self.shape.outputs(whole_inputs) as usize);
         assert!(step.output == Output::Logits || outputs == tokens);
         self.tokens_run += tokens;
@@ -214,16 +238,30 @@ impl World {
             return;
         }
         assert_eq!(output, seen.output);
-        if output == Output::Logits {
+        self.late.insert(input.request);
+        if !self.is_late || output == Output::Embedding {
+            self.sample(input.request);
+        }
+    }
+
+    pub fn catch_up(&mut self) {
+        self.is_late = false;
+        self.late.clone().into_iter().for_each(|id| self.sample(id));
+    }
+
+    fn sample(&mut self, id: RequestId) {
+        self.late.remove(&id);
+        let seen = self.requests.get_mut(&id).unwrap();
+        if seen.output == Output::Logits {
             // Like a greedy model's, the next token follows from those before it.
-            seen.tokens.push(held.tokens.iter().sum::<Token>() % 7);
+            seen.tokens.push(seen.tokens.iter().sum::<Token>() % 7);
             seen.left -= 1;
         }
         match (seen.left, seen.tokens.last()) {
-            (1.., Some(&token)) => self.scheduler.advance(input.request, token),
+            (1.., Some(&token)) => self.scheduler.advance(id, token),
             _ => {
                 seen.ended = Some(self.steps);
-                self.scheduler.finish(input.request);
+                self.scheduler.finish(id);
             }
         }
     }

@@ -90,7 +90,7 @@ impl<'a> Pull<'a> {
         if let Some(model) = self.already_stored(&source)? {
             return Ok(model);
         }
-        let paths = self.download(&gguf.shards, 0)?;
+        let paths = self.download(&source, &gguf.shards, 0)?;
         let names = gguf.shards.iter().map(|shard| shard.file_name().to_owned());
         let files: Vec<_> = paths.into_iter().zip(names).collect();
         self.install(&files, source)
@@ -127,9 +127,9 @@ impl<'a> Pull<'a> {
         } else {
             2 * bytes
         };
-        let paths = self.download(&weights, room)?;
+        let paths = self.download(&source, &weights, room)?;
 
-        let partial = self.locked.partial()?;
+        let partial = self.locked.partial(&source)?;
         let (converted, quantised) = (partial.join("converted"), partial.join("quantised"));
         let mut make = || {
             self.progress.begin("converting to GGUF".into(), 0);
@@ -184,9 +184,23 @@ impl<'a> Pull<'a> {
     }
 
     /// `room` is what the steps after the download will write.
-    fn download(&mut self, files: &[&RemoteFile], room: u64) -> Result<Vec<PathBuf>> {
-        let partial = self.locked.partial()?;
+    fn download(
+        &mut self,
+        source: &Source,
+        files: &[&RemoteFile],
+        room: u64,
+    ) -> Result<Vec<PathBuf>> {
+        let partial = self.locked.partial(source)?;
         let paths: Vec<_> = files.iter().map(|file| partial.join(file.key())).collect();
+        // A key is a checksum, and a conversion to another type may have fetched the same file.
+        let all = partial.parent().expect("it is one of several");
+        let beside = fs::read_dir(all).map_err(at(all))?.flatten();
+        for folder in beside.map(|entry| entry.path()).chain([all.to_owned()]) {
+            for (file, path) in files.iter().zip(&paths).filter(|(_, path)| !path.exists()) {
+                let _ = fs::rename(folder.join(file.key()), path);
+            }
+        }
+        // The others are of an earlier revision of these very files.
         for entry in fs::read_dir(&partial).map_err(at(&partial))? {
             let path = entry.map_err(at(&partial))?.path();
             if !paths.contains(&path) {

@@ -7,9 +7,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_config::RequestDefaults;
 use berth_core::{WorkerExit, WorkerId, WorkerReport, WorkerStop};
-use berth_protocol::{Answer, Command, Counts, Job, LiveSettings, Load, RequestError, WorkerEvent};
+use berth_protocol::{
+    Answer, Command, Counts, Job, LiveSettings, Load, RequestDefaults, RequestError, WorkerEvent,
+};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -44,7 +45,6 @@ impl WorkerHandle {
             outgoing,
             requests: BTreeMap::new(),
             next_request: 0,
-            unread: Vec::new(),
             watchdog: Watchdog::new(),
             counts: Counts::default(),
             has_answered: false,
@@ -77,8 +77,6 @@ struct WorkerConnection {
     outgoing: mpsc::UnboundedReceiver<Outgoing>,
     requests: BTreeMap<u64, PendingRequest>,
     next_request: u64,
-    /// The worker reads its requests in the order in which they were sent.
-    unread: Vec<u64>,
     watchdog: Watchdog,
     counts: Counts,
     has_answered: bool,
@@ -98,7 +96,7 @@ impl WorkerConnection {
             tokio::select! {
                 Some(message) = self.outgoing.recv() => self.send(message, &child),
                 event = child.receive() => match event {
-                    Some(event) => self.receive(event),
+                    Some(event) => self.receive(event, &child),
                     None => break,
                 },
                 limit = self.watchdog.expired(|| self.supervisor.hang_limit()), if kill_at.is_none() => {
@@ -140,11 +138,8 @@ impl WorkerConnection {
 
     /// Fails the requests that the worker had begun, and returns the others.
     async fn hand_back(&mut self, cause: &str) {
-        // What a worker was reading when it ended may be what ended it. That gets one more try.
-        let was_read = self.unread.first().copied();
-        for (id, mut request) in mem::take(&mut self.requests) {
-            let is_guilty = Some(id) == was_read && mem::replace(&mut request.is_suspect, true);
-            if request.task.is_some() && !is_guilty {
+        for mut request in mem::take(&mut self.requests).into_values() {
+            if !request.has_begun {
                 self.supervisor.retry(request, cause);
             } else {
                 request.fail(cause);
@@ -175,13 +170,19 @@ impl WorkerConnection {
         match message {
             Outgoing::Start(request, _) if !request.is_open() => {}
             Outgoing::Start(request, defaults) => {
-                let mut task = request.task.clone().expect("no worker has begun on it");
-                defaults.fill_in(&mut task);
                 self.next_request += 1;
-                let id = self.next_request;
-                send(Command::Start { id, task });
+                let (id, tenant, defaults) = (
+                    self.next_request,
+                    request.task.tenant,
+                    RequestDefaults::clone(&defaults),
+                );
+                send(Command::Start {
+                    id,
+                    tenant,
+                    defaults,
+                });
+                child.send_line(request.task.line.clone());
                 self.requests.insert(id, request);
-                self.unread.push(id);
             }
             Outgoing::CancelClosed => {
                 let closed = self.requests.extract_if(.., |_, it| !it.is_open());
@@ -197,7 +198,7 @@ impl WorkerConnection {
         }
     }
 
-    fn receive(&mut self, event: WorkerEvent) {
+    fn receive(&mut self, event: WorkerEvent, child: &Child) {
         match event {
             WorkerEvent::Heartbeat => self.watchdog.reset(),
             WorkerEvent::Counts(counts) => {
@@ -211,31 +212,34 @@ impl WorkerConnection {
             }
             WorkerEvent::Began { id } => {
                 if let Some(request) = self.requests.get_mut(&id) {
-                    request.task = None;
+                    request.has_begun = true;
                     request.meter.begin();
                 }
             }
-            WorkerEvent::Answer { id, answer } => self.answer(id, answer),
+            WorkerEvent::Answer { id, answer } => {
+                let is_last = !matches!(answer, Ok(Answer::Accepted { .. } | Answer::Delta { .. }));
+                self.answer(id, answer);
+                let ended = self
+                    .requests
+                    .extract_if(id..=id, |_, it| is_last || !it.is_open())
+                    .count();
+                if ended > 0 && !is_last {
+                    let _ = child.send(&Command::Cancel { id });
+                }
+            }
             event => self.report(WorkerReport::Sent(event)),
         }
     }
 
     fn answer(&mut self, id: u64, answer: Result<Answer, RequestError>) {
-        if !matches!(answer, Ok(Answer::Delta { .. })) {
-            self.unread.retain(|&other| other != id);
-        }
         // The worker has yet to read the `Cancel` of a request that is not here.
         let Some(request) = self.requests.get(&id) else {
             return;
         };
-        let has_run = matches!(answer, Ok(Answer::Done { .. })) && request.task.is_none();
+        let has_run = matches!(answer, Ok(Answer::Done { .. })) && request.has_begun;
         if has_run && !mem::replace(&mut self.has_answered, true) {
             self.report(WorkerReport::Answered);
         }
-        if matches!(answer, Ok(Answer::Accepted { .. } | Answer::Delta { .. })) {
-            self.requests.entry(id).and_modify(|it| it.answer(answer));
-        } else if let Some(mut request) = self.requests.remove(&id) {
-            request.answer(answer);
-        }
+        self.requests.entry(id).and_modify(|it| it.answer(answer));
     }
 }

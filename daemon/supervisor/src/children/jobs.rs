@@ -10,7 +10,7 @@ use berth_core::{FileStamp, NamedSpec, ProbeResult, SurveyOutcome, Surveyed, Tok
 use berth_plan::{FoundDevice, Placement, Usage};
 use berth_protocol::{Job, JobReply};
 use berth_store::ModelFiles;
-use futures_util::future::{join, join_all, try_join_all};
+use futures_util::future::try_join_all;
 use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -23,19 +23,20 @@ const REMOTE_PROBE_LIMIT: Duration = Duration::from_secs(5);
 /// A driver can take long to wake several cards.
 const LOCAL_PROBE_LIMIT: Duration = Duration::from_secs(60);
 
-pub async fn probe(remotes: Vec<String>) -> ProbeResult {
-    let job = Job::Probe { remote: None };
-    let local = run(job, None, "the probe", LOCAL_PROBE_LIMIT);
-    let remote = remotes.into_iter().map(async |endpoint| {
-        let (id, remote) = (format!("rpc://{endpoint}"), Some(endpoint.clone()));
-        let (job, what) = (Job::Probe { remote }, format!("the probe of {id}"));
-        let found = run::<Vec<FoundDevice>>(job, None, &what, REMOTE_PROBE_LIMIT).await;
-        let none = format!("{id} offers no device");
-        let first = found.and_then(|found| found.into_iter().next().ok_or(none));
-        (endpoint, first)
-    });
-    let (local, remote) = join(local, join_all(remote)).await;
-    ProbeResult { local, remote }
+pub async fn probe(remote: Option<String>) -> ProbeResult {
+    let job = Job::Probe {
+        remote: remote.clone(),
+    };
+    let Some(endpoint) = remote else {
+        return ProbeResult::Local(run(job, None, "the probe", LOCAL_PROBE_LIMIT).await);
+    };
+    let what = format!("the probe of rpc://{endpoint}");
+    let found = run::<Vec<FoundDevice>>(job, None, &what, REMOTE_PROBE_LIMIT).await;
+    let none = format!("rpc://{endpoint} offers no device");
+    ProbeResult::Remote(
+        endpoint,
+        found.and_then(|found| found.into_iter().next().ok_or(none)),
+    )
 }
 
 /// Starts no child where the files cannot be read, or still have the stamp `unless`. It is given up

@@ -2,6 +2,7 @@
 
 mod connection;
 pub mod jobs;
+mod last_words;
 mod process;
 mod watchdog;
 

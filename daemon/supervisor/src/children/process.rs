@@ -4,12 +4,11 @@ use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitStatus, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use berth_protocol::Job;
-use nix::sys::signal::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Split};
@@ -21,6 +20,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::level_filters::LevelFilter;
 
+use super::last_words::{describe, without_build_paths};
+
 /// How long a child that should be ending may take before it is killed.
 pub const EXIT_WAIT: Duration = Duration::from_secs(10);
 /// A child that has not ended by then is held in the kernel. Freeing much locked memory is slow too.
@@ -31,8 +32,9 @@ const TUNABLES: &str = "GLIBC_TUNABLES";
 pub struct Child {
     process: tokio::process::Child,
     incoming: Split<BufReader<OwnedReadHalf>>,
-    outgoing: mpsc::UnboundedSender<Vec<u8>>,
+    outgoing: mpsc::UnboundedSender<Bytes>,
     last_error: JoinHandle<String>,
+    lent: Vec<String>,
 }
 
 impl Child {
@@ -80,6 +82,7 @@ impl Child {
             incoming: BufReader::new(incoming).split(b'\n'),
             outgoing,
             last_error: tokio::spawn(relay_log(stderr, model.map(str::to_owned))),
+            lent: job.lent_devices(),
         };
         child.send(job)?;
         Ok(child)
@@ -93,8 +96,12 @@ impl Child {
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
-        let _ = self.outgoing.send(line);
+        self.send_line(line.into());
         Ok(())
+    }
+
+    pub fn send_line(&self, line: Bytes) {
+        let _ = self.outgoing.send(line);
     }
 
     /// The next message, or `None` once the child is of no more use. Safe to cancel.
@@ -119,19 +126,19 @@ impl Child {
             incoming,
             outgoing,
             last_error,
+            lent,
         } = self;
         drop((incoming, outgoing));
         if timeout(EXIT_WAIT, process.wait()).await.is_err() {
             let _ = process.start_kill();
         }
-        let exit = match process.wait().await {
-            Ok(status) => describe(status),
-            Err(error) => format!("was lost ({error})"),
-        };
-        match timeout(Duration::from_secs(1), last_error).await {
-            Ok(Ok(error)) if !error.is_empty() => format!("{exit}. Its last error: {error}"),
-            _ => exit,
-        }
+        let status = process.wait().await;
+        let error = timeout(Duration::from_secs(1), last_error).await;
+        let error = error.ok().and_then(Result::ok).unwrap_or_default();
+        status.map_or_else(
+            |error| format!("was lost ({error})"),
+            |status| describe(status, &error, &lent),
+        )
     }
 }
 
@@ -143,18 +150,7 @@ fn with_huge_pages(given: Option<OsString>) -> OsString {
     tunables
 }
 
-fn describe(status: ExitStatus) -> String {
-    match status.signal().map(Signal::try_from) {
-        Some(Ok(Signal::SIGKILL)) => "was killed by SIGKILL, perhaps for lack of memory".into(),
-        Some(Ok(Signal::SIGBUS)) => {
-            "was killed by SIGBUS, as happens when a model's file is cut short while in use".into()
-        }
-        Some(Ok(signal)) => format!("was killed by {signal}"),
-        _ => format!("ended with {status}"),
-    }
-}
-
-async fn write_lines(mut socket: OwnedWriteHalf, mut lines: mpsc::UnboundedReceiver<Vec<u8>>) {
+async fn write_lines(mut socket: OwnedWriteHalf, mut lines: mpsc::UnboundedReceiver<Bytes>) {
     while let Some(line) = lines.recv().await {
         if socket.write_all(&line).await.is_err() {
             break;
@@ -172,7 +168,7 @@ async fn relay_log(stderr: ChildStderr, model: Option<String>) -> String {
     let mut errors = VecDeque::new();
     let mut lines = BufReader::new(stderr).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
-        let line = String::from_utf8_lossy(&line);
+        let line = without_build_paths(&String::from_utf8_lossy(&line));
         let line = line.trim();
         match line.split_once(' ').unwrap_or((line, "")) {
             ("" | "TRACE" | "DEBUG" | "INFO" | "WARN" | "ERROR", "") => {}

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use berth_translations::ApiError;
 
 use super::{App, body};
-use crate::listeners::OverLimit;
+use crate::listeners::{Caller, OverLimit};
 
 pub async fn refuse_over_limit(request: Request, next: Next) -> Result<Response, ApiError> {
     let Some(OverLimit { limit }) = request.extensions().get() else {
@@ -22,11 +22,12 @@ pub async fn refuse_over_limit(request: Request, next: Next) -> Result<Response,
     Err(body::turn_away(request, error).await)
 }
 
-pub async fn require_key(State(app): State<App>, request: Request, next: Next) -> Response {
+pub async fn require_key(State(app): State<App>, mut request: Request, next: Next) -> Response {
     let listen = app.clients.borrow().listen.clone();
-    if listen
-        .is_some_and(|listen| offered_keys(request.headers()).any(|key| listen.keys.admit(key)))
-    {
+    let key = listen
+        .and_then(|listen| offered_keys(request.headers()).find(|key| listen.keys.admit(key)));
+    if let Some(caller) = key.map(Caller::with_key) {
+        request.extensions_mut().insert(caller);
         return next.run(request).await;
     }
     let message = "the API key is missing or wrong. Send one from `api_key_file` as \

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, EXPECT};
@@ -12,20 +12,13 @@ use berth_api::size_text;
 use berth_translations::ApiError;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::App;
+use crate::memory::{BODIES, MOST_SCRATCH, with_scratch};
 
 /// Room for a prompt of over a million tokens.
 const LARGEST: usize = 8 << 20;
-
-/// Bounds the memory of requests that wait: each is held until its answer begins.
-const ALL_TOGETHER: usize = 256 << 20;
-static ROOM: Semaphore = Semaphore::const_new(ALL_TOGETHER);
-
-/// Such as those of `ctl`, which get through whatever clients hold. Connections bound their number.
-const SMALL: usize = 16 << 10;
 
 const DISCARD_WAIT: Duration = Duration::from_secs(2);
 
@@ -44,7 +37,7 @@ pub async fn receive(
     }
     let (head, mut body) = request.into_parts();
     let patience = app.clients.borrow().limits.slow_request;
-    let (bytes, _room) = match timeout(patience, collect(&mut body)).await {
+    let bytes = match timeout(patience, collect(&mut body)).await {
         Ok(Ok(received)) => received,
         Ok(Err(error)) => return Err(turn_away(Request::new(body), error).await),
         Err(_) => {
@@ -68,8 +61,8 @@ pub async fn turn_away(request: Request, error: ApiError) -> ApiError {
     error
 }
 
-async fn collect(body: &mut Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>), ApiError> {
-    let (mut bytes, mut room) = (Vec::new(), Vec::new());
+async fn collect(body: &mut Body) -> Result<Bytes, ApiError> {
+    let (mut bytes, mut charge) = (Vec::new(), BODIES.empty());
     while let Some(frame) = http_body_util::BodyExt::frame(body).await {
         let frame =
             frame.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "the body was cut off"))?;
@@ -78,15 +71,9 @@ async fn collect(body: &mut Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'stati
             return Err(too_large());
         }
         bytes.extend_from_slice(&chunk);
-        while bytes.len() > (room.len() + 1) * SMALL {
-            room.push(ROOM.try_acquire_many(SMALL as u32).map_err(|_| {
-                let all = size_text(ALL_TOGETHER as u64);
-                let message = format!("requests of {all} are waiting already. Try again later");
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
-            })?);
-        }
+        charge.resize(bytes.len())?;
     }
-    Ok((bytes, room))
+    charge.hold(bytes)
 }
 
 fn too_large() -> ApiError {
@@ -97,7 +84,36 @@ fn too_large() -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
-pub async fn read_json<T: DeserializeOwned>(request: Request) -> Result<T, ApiError> {
-    let body = axum::body::to_bytes(request.into_body(), LARGEST).await;
-    berth_translations::read_json(&body.map_err(|_| too_large())?)
+pub async fn read_json<T: DeserializeOwned + Send + 'static>(
+    request: Request,
+) -> Result<T, ApiError> {
+    read_json_with(request, Ok).await
+}
+
+/// `digest` makes something of about the body's own size of the parsed body, which is far larger.
+pub async fn read_json_with<T: DeserializeOwned, U: Send + 'static>(
+    request: Request,
+    digest: impl FnOnce(T) -> Result<U, ApiError> + Send + 'static,
+) -> Result<U, ApiError> {
+    let body = axum::body::to_bytes(request.into_body(), LARGEST)
+        .await
+        .map_err(|_| too_large())?;
+    let (size, body) = with_scratch(body.len(), || {
+        (berth_translations::parsed_size(&body), body)
+    })
+    .await;
+    if size > MOST_SCRATCH {
+        let message = format!(
+            "the body has so many JSON values that reading it would take {}, and the limit is {}. Send less at a time",
+            size_text(size as u64),
+            size_text(MOST_SCRATCH as u64)
+        );
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    let read = move || {
+        let parsed = berth_translations::read_json(&body);
+        drop(body);
+        digest(parsed?)
+    };
+    with_scratch(size, read).await
 }

@@ -2,12 +2,11 @@
 //! submits the task, and writes the answers back through that translation.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HeaderName};
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderName};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -16,19 +15,20 @@ use axum::{Json, Router};
 use berth_api::Rejection;
 use berth_protocol::Task;
 use berth_translations::{
-    ApiError, Fields, GenerationRequest, ReplyWriter, SseStream, Transcript, anthropic, embeddings,
-    models, openai, responses,
+    ApiError, Fields, GenerationRequest, ReplyWriter, Transcript, anthropic, embeddings, models,
+    openai, responses,
 };
-use futures_util::stream;
+use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::task::yield_now;
 
-use super::App;
-use super::body::read_json;
-use crate::handle::Answers;
+use super::body::read_json_with;
+use super::{App, streams};
+use crate::listeners::Caller;
+use crate::memory::{ANSWERS, BODIES, with_scratch};
+use crate::pending::WrittenTask;
 
-/// The longest that a stream stays silent, so that clients and proxies do not give up on it.
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
+const JSON: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "application/json")];
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -42,63 +42,82 @@ pub fn routes() -> Router<App> {
         .route("/v1/messages/count_tokens", post(count_tokens))
 }
 
+/// Reads the request into a task, and whatever else its translation gives.
+async fn read_task<T: Send + 'static>(
+    request: Request,
+    parse: impl FnOnce(Fields) -> Result<(Task, T), ApiError> + Send + 'static,
+) -> Result<(WrittenTask, T), ApiError> {
+    let caller = request.extensions().get().copied();
+    let Caller(tenant) = caller
+        .ok_or_else(|| ApiError::failed("the system did not say whose connection this is"))?;
+    let digest = move |body| {
+        let (task, rest) = parse(Fields::new(body)?)?;
+        let mut line = serde_json::to_vec(&task).expect("every key is a string");
+        line.push(b'\n');
+        Ok((
+            WrittenTask {
+                tenant,
+                line: BODIES.hold(line)?,
+            },
+            rest,
+        ))
+    };
+    read_json_with(request, digest).await
+}
+
 fn generation<W: ReplyWriter>(
     parse: fn(Fields) -> Result<GenerationRequest<W>, ApiError>,
 ) -> MethodRouter<App> {
     post(async move |State(app): State<App>, request: Request| {
-        let mut asked = parse(Fields::new(read_json(request).await?)?)?;
-        let (choices, task) = (asked.generation.choices, Task::Generate(asked.generation));
-        let (prompt_tokens, mut answers) = app.supervisor.submit(asked.model, task).await?;
+        let split = move |fields| {
+            let GenerationRequest {
+                model,
+                generation,
+                stream,
+                writer,
+            } = parse(fields)?;
+            let rest = (model, generation.choices, stream, writer);
+            Ok((Task::Generate(generation), rest))
+        };
+        let (task, (model, choices, stream, mut writer)) = read_task(request, split).await?;
+        let mut held = BODIES.empty();
+        held.resize(writer.held_bytes())?;
+        let (prompt_tokens, mut answers) = app.supervisor.submit(model, task).await?;
         let mut transcript = Transcript::new(choices, prompt_tokens);
-        if asked.stream {
-            return Ok(stream_response(
-                SseStream::new(asked.writer, transcript),
-                answers,
-            ));
+        if stream {
+            return Ok(streams::respond(writer, transcript, answers, held).await);
         }
         while let Some(answer) = answers.next().await? {
             transcript.add(answer, |_, _, _| {});
         }
-        Ok::<_, ApiError>(Json(asked.writer.whole(&transcript)).into_response())
+        let whole = with_scratch(streams::scratch(&answers, &held), move || {
+            let text = writer.whole(&transcript);
+            drop((transcript, answers));
+            ANSWERS.hold(text)
+        });
+        Ok::<_, ApiError>((JSON, whole.await?).into_response())
     })
 }
 
-fn stream_response<W: ReplyWriter>(events: SseStream<W>, answers: Answers) -> Response {
-    let texts = stream::unfold((events, answers), async |(mut events, mut answers)| {
-        let deadline = Instant::now() + KEEP_ALIVE_INTERVAL;
-        loop {
-            if let Some(text) = events.take() {
-                return Some((Ok::<_, Infallible>(text), (events, answers)));
-            }
-            match timeout_at(deadline, answers.next()).await {
-                Ok(answer) => events.add(answer.transpose()?),
-                Err(_) => events.keep_alive(),
-            }
-        }
-    });
-    let headers = [
-        (CONTENT_TYPE, "text/event-stream"),
-        (CACHE_CONTROL, "no-cache"),
-        // Or nginx would hold the events back.
-        (HeaderName::from_static("x-accel-buffering"), "no"),
-    ];
-    (headers, Body::from_stream(texts)).into_response()
-}
-
 async fn embed(State(app): State<App>, request: Request) -> Result<Response, ApiError> {
-    let (task, mut list) = embeddings::parse(Fields::new(read_json(request).await?)?)?;
+    let (task, mut list) = read_task(request, embeddings::parse).await?;
     let (_, mut answers) = app.supervisor.submit(list.model.clone(), task).await?;
     while let Some(answer) = answers.next().await? {
         list.add(answer);
     }
-    // The largest batch takes long enough to write that other requests would notice.
-    let written = tokio::task::spawn_blocking(|| Json(list).into_response());
-    written.await.map_err(ApiError::failed)
+    let pieces = stream::iter(list.into_pieces()).then(move |piece| {
+        // The vectors are charged for until the last is written.
+        let _ = &answers;
+        yield_now().map(|()| Ok::<_, Infallible>(piece))
+    });
+    Ok((JSON, Body::from_stream(pieces)).into_response())
 }
 
 async fn count_tokens(State(app): State<App>, request: Request) -> Result<Json<Value>, ApiError> {
-    let (model, chat) = anthropic::parse_count(Fields::new(read_json(request).await?)?)?;
-    let (tokens, mut answers) = app.supervisor.submit(model, Task::Count(chat)).await?;
+    let parse =
+        |fields| anthropic::parse_count(fields).map(|(model, chat)| (Task::Count(chat), model));
+    let (task, model) = read_task(request, parse).await?;
+    let (tokens, mut answers) = app.supervisor.submit(model, task).await?;
     // Leaving before the end would count as a cancel.
     answers.next().await?;
     Ok(Json(anthropic::token_count(tokens)))

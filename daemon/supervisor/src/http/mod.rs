@@ -7,6 +7,7 @@ mod control;
 mod inference;
 mod pull;
 mod routes;
+mod streams;
 
 pub use app::App;
 pub use routes::{api_routes, control_routes, port_routes};

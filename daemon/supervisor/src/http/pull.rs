@@ -38,8 +38,25 @@ async fn pull(State(app): State<App>, request: Request) -> Result<Response, ApiE
             .await
             .map_err(ApiError::failed)?;
         app.supervisor.read_store(&app.store).await;
+        remove_old(&app, &pulled.name).await?;
         Ok(pulled)
     }))
+}
+
+async fn remove_old(app: &App, name: &str) -> Result<(), ApiError> {
+    let look = |core: &Core| (core.config_is_rejected(), core.list());
+    let (is_rejected, models) = app.supervisor.look(look).await?;
+    // Nobody knows which files such a config names. The next pull removes the others.
+    if is_rejected {
+        return Ok(());
+    }
+    let (store, name) = (app.store.clone(), name.to_owned());
+    let named = Vec::from_iter(models.into_iter().map(|model| model.path));
+    let removed = spawn_blocking(move || store.remove_old(&name, &named))
+        .await
+        .map_err(ApiError::failed)?;
+    removed.unwrap_or_else(|error| tracing::warn!("an earlier pull's files stay: {error}"));
+    Ok(())
 }
 
 /// The caller's variables, and the daemon's where the caller has none. A token goes only where its
@@ -66,22 +83,17 @@ fn hub_env(caller: &HubEnv, daemon: &HubEnv) -> HubEnv {
 async fn remove(State(app): State<App>, request: Request) -> Result<Json<Named>, ApiError> {
     let Named { name } = read_json(request).await?;
     let models = app.supervisor.look(Core::list).await?;
-    // A model whose manifest is damaged can be removed too.
-    let folder = app
-        .store
-        .get(&name)
-        .ok()
-        .flatten()
-        .and_then(|stored| Some(stored.path.parent()?.to_owned()));
-    let uses_it = |model: &&ListedModel| {
-        folder
-            .as_ref()
-            .is_some_and(|folder| model.path.starts_with(folder))
+    let (store, stored) = (app.store.clone(), name.clone());
+    let sort = move || {
+        models
+            .into_iter()
+            .partition(|model| store.holds(&stored, &model.path))
     };
+    let (users, others): (Vec<ListedModel>, _) =
+        spawn_blocking(sort).await.map_err(ApiError::failed)?;
     let conflict = |message| Err(ApiError::new(StatusCode::CONFLICT, message));
-    if let Some(user) = models
+    if let Some(user) = users
         .iter()
-        .filter(uses_it)
         .find(|model| model.origin == ModelOrigin::Configured)
     {
         return conflict(format!(
@@ -89,16 +101,22 @@ async fn remove(State(app): State<App>, request: Request) -> Result<Json<Named>,
             user.name
         ));
     }
-    if let Some(other) = models
+    // A model whose manifest is damaged can be removed too.
+    let is_stored = matches!(app.store.get(&name), Ok(Some(_)));
+    if let Some(other) = others
         .iter()
-        .find(|model| model.name == name && model.origin != ModelOrigin::Pulled && folder.is_none())
+        .find(|model| model.name == name && model.origin != ModelOrigin::Pulled && !is_stored)
     {
         return conflict(format!(
             "{name} was not pulled, so berth leaves {} alone",
             other.path.display()
         ));
     }
-    for user in models.iter().filter(uses_it) {
+    for user in users.iter().chain(
+        others
+            .iter()
+            .filter(|model| model.name == name && model.origin == ModelOrigin::Pulled),
+    ) {
         app.supervisor
             .ask(CoreRequest::Unload(user.name.clone()))
             .await?;

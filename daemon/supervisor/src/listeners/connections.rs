@@ -8,11 +8,14 @@ use axum::Router;
 use axum::extract::Request;
 use axum::serve::Listener;
 use berth_config::{Limits, Listen};
+use berth_protocol::Tenant;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sha2::{Digest, Sha256};
+use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -22,7 +25,9 @@ use tokio_io_timeout::TimeoutStream;
 const MOST: usize = 1024;
 /// Further connections that are taken only to be told so. Any more wait to be accepted.
 const SPARE: usize = 128;
-/// How long one of those may take to ask.
+/// The most that a connection buffers each way, and so the longest head.
+const BUFFER: usize = 64 << 10;
+/// How long a spare one may take to ask.
 const SPARE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a client that was accepted just before a hand-over gets to make its request.
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
@@ -31,6 +36,22 @@ const LAST_REQUESTS: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct OverLimit {
     pub limit: usize,
+}
+
+/// Marks whose a request is.
+#[derive(Clone, Copy)]
+pub struct Caller(pub Tenant);
+
+impl Caller {
+    /// Never a user's number, which has 32 bits.
+    pub fn with_key(key: &[u8]) -> Self {
+        let digest = Sha256::digest(key);
+        Self(Tenant::from_le_bytes(*digest.first_chunk().expect("it has 32 bytes")) | 1 << 127)
+    }
+}
+
+pub fn peer_user(stream: &UnixStream) -> Option<Caller> {
+    Some(Caller(stream.peer_cred().ok()?.uid().into()))
 }
 
 /// What the config in force says of clients.
@@ -67,8 +88,13 @@ impl Connections {
         })
     }
 
-    pub async fn listen(self: &Arc<Self>, listener: impl Listener) {
-        *self.accepting.lock().await = Some(tokio::spawn(self.clone().accept(listener)));
+    /// `identify` says whose a connection's requests are, unless each has to say that itself.
+    pub async fn listen<L: Listener>(
+        self: &Arc<Self>,
+        listener: L,
+        identify: fn(&L::Io) -> Option<Caller>,
+    ) {
+        *self.accepting.lock().await = Some(tokio::spawn(self.clone().accept(listener, identify)));
     }
 
     pub async fn is_listening(&self) -> bool {
@@ -102,9 +128,14 @@ impl Connections {
         let _ = self.places.acquire_many((MOST + SPARE) as u32).await;
     }
 
-    async fn accept(self: Arc<Self>, mut listener: impl Listener) {
+    async fn accept<L: Listener>(
+        self: Arc<Self>,
+        mut listener: L,
+        identify: fn(&L::Io) -> Option<Caller>,
+    ) {
         while let Ok(place) = self.places.clone().acquire_owned().await {
             let (stream, _) = listener.accept().await;
+            let caller = identify(&stream);
             let is_spare = self.places.available_permits() < SPARE;
             let limits = self.settings.borrow().limits;
             let mut stream = TimeoutStream::new(stream);
@@ -114,6 +145,7 @@ impl Connections {
                 if is_spare {
                     request.extensions_mut().insert(OverLimit { limit: MOST });
                 }
+                caller.map(|caller| request.extensions_mut().insert(caller));
                 routes.call(request)
             });
             let connection = http1::Builder::new()
@@ -123,6 +155,7 @@ impl Connections {
                 } else {
                     limits.slow_request
                 })
+                .max_buf_size(BUFFER)
                 .keep_alive(!is_spare)
                 .serve_connection(TokioIo::new(Box::pin(stream)), service);
             let mut closing = self.closing.subscribe();

@@ -4,6 +4,8 @@ mod connections;
 mod port;
 mod sockets;
 
-pub use connections::{ClientSettings, Connections, OverLimit, raise_descriptor_limit};
+pub use connections::{
+    Caller, ClientSettings, Connections, OverLimit, peer_user, raise_descriptor_limit,
+};
 pub use port::Port;
 pub use sockets::{Sockets, activated};

@@ -40,7 +40,7 @@ impl Port {
             Err(cause) => (Err(cause), now.map(bind)),
         };
         match listener {
-            Some(Ok(listener)) => self.connections.listen(listener).await,
+            Some(Ok(listener)) => self.connections.listen(listener, |_| None).await,
             Some(Err(cause)) => tracing::error!("{cause}"),
             None => {}
         }

@@ -1,6 +1,7 @@
 //! The counters and histograms, as requests and workers add to them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -13,6 +14,9 @@ use prometheus_client::metrics::histogram::Histogram;
 const SECONDS: [f64; 16] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 1200.0,
 ];
+
+/// The log starts before any other meter, and counts these itself.
+pub static DROPPED_LOG_LINES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
 pub struct Metrics {

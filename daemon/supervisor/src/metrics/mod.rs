@@ -3,5 +3,5 @@
 mod meters;
 mod scrape;
 
-pub use meters::{Metrics, ModelMeters, RequestMeter};
+pub use meters::{DROPPED_LOG_LINES, Metrics, ModelMeters, RequestMeter};
 pub use scrape::CONTENT_TYPE;

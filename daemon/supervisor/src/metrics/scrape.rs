@@ -88,6 +88,13 @@ impl Metrics {
             "Requests that named no known model",
             self.unknown_models.clone(),
         );
+        registry.register(
+            "dropped_log_lines",
+            "Lines that were dropped because the log was not being read",
+            prometheus_client::metrics::counter::ConstCounter::new(
+                super::meters::DROPPED_LOG_LINES.load(std::sync::atomic::Ordering::Relaxed),
+            ),
+        );
         registry.register_collector(Box::new(Scrape { status, meters }));
         let mut page = String::new();
         text::encode(&mut page, &registry).expect("a string takes any text");

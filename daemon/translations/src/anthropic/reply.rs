@@ -64,7 +64,7 @@ impl MessageWriter {
 }
 
 impl ReplyWriter for MessageWriter {
-    fn whole(&mut self, transcript: &Transcript) -> Value {
+    fn whole_value(&mut self, transcript: &Transcript) -> Value {
         let parts = transcript.choices[0].parts.iter();
         let (reason, sequence) = self.ending(transcript);
         json!({
@@ -80,7 +80,7 @@ impl ReplyWriter for MessageWriter {
     }
 
     fn begin(&mut self, transcript: &Transcript, events: &mut Events) {
-        events.named(json!({ "type": "message_start", "message": self.whole(transcript) }));
+        events.named(json!({ "type": "message_start", "message": self.whole_value(transcript) }));
     }
 
     fn change(&mut self, _: usize, choice: &Choice, change: Change, events: &mut Events) {

@@ -210,7 +210,10 @@ mod tests {
         ];
         assert_eq!(turns(&chat), expected);
         assert_eq!(chat.messages[2].reasoning, "Hm");
-        assert_eq!(chat.messages[3].name.as_deref(), Some("Read"));
+        assert_eq!(
+            chat.messages[3].tool_call_id.as_ref(),
+            Some(&chat.messages[2].tool_calls[0].id)
+        );
         assert_eq!(
             (chat.reasoning.effort.as_deref(), chat.reasoning.budget),
             (Some("high"), None)

@@ -83,7 +83,7 @@ impl CompletionWriter {
 }
 
 impl ReplyWriter for CompletionWriter {
-    fn whole(&mut self, transcript: &Transcript) -> Value {
+    fn whole_value(&mut self, transcript: &Transcript) -> Value {
         let choices = transcript
             .choices
             .iter()
@@ -148,7 +148,7 @@ impl ReplyWriter for CompletionWriter {
         if self.include_usage {
             events.data(self.chunk(Vec::new(), usage(transcript.usage)));
         }
-        events.data("[DONE]");
+        events.done();
     }
 
     fn fail(&mut self, _: &Transcript, error: ApiError, events: &mut Events) {

@@ -286,34 +286,12 @@ mod tests {
             .iter()
             .map(|call| &call.arguments)
             .collect();
-        assert_eq!(
-            json!(arguments),
-            json!([{ "x": 1 }, {}, { "arguments": "{\"x" }])
-        );
+        assert_eq!(json!(arguments), json!(["{\"x\": 1}", "", "{\"x"]));
         assert_eq!(messages[0].reasoning, "Hm");
         assert_eq!(
-            (messages[1].role, messages[1].name.as_deref()),
-            (Role::Tool, Some("B"))
+            (messages[1].role, messages[1].tool_call_id.as_deref()),
+            (Role::Tool, Some("b"))
         );
-    }
-
-    #[test]
-    fn results_cannot_multiply_a_long_name() {
-        let request = |name: String, results| {
-            let call = json!({ "id": "1", "function": { "name": name } });
-            let mut messages = vec![json!({ "role": "assistant", "tool_calls": [call] })];
-            messages.extend(vec![
-                json!({ "role": "tool", "tool_call_id": "1" });
-                results
-            ]);
-            json!({ "messages": messages })
-        };
-        let long = request("f".repeat(32 << 10), 900);
-        assert_refused(parse, json!({ "messages[1].tool_call_id": long }));
-        // The longest that a namespace and a name make, in the longest conversation.
-        let name = "é".repeat(514);
-        let mut messages = chat(request(name.clone(), conversation::MAX_MESSAGES - 1)).messages;
-        assert_eq!(messages.pop().unwrap().name, Some(name));
     }
 
     #[test]

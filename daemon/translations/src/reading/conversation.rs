@@ -1,19 +1,15 @@
 //! Messages: their text, the calls in them and the results of those.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use berth_protocol::{Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use super::tools::MAX_NAME_CHARS;
 use crate::ApiError;
-use crate::fields::{Fields, MAX_DEPTH, depth};
+use crate::fields::Fields;
 
 /// Also the most parts of one message.
 pub const MAX_MESSAGES: usize = 16_384;
-
-/// Of a tool with its namespace.
-const MAX_CALL_NAME_CHARS: usize = 2 * MAX_NAME_CHARS + "__".len();
 
 /// Hints for a cache, and what the clients' libraries add to the text of an answer.
 const IGNORED_IN_PART: [&str; 7] = [
@@ -99,14 +95,7 @@ pub fn content(fields: &mut Fields, role: Role) -> Result<String, ApiError> {
 pub fn arguments(fields: &mut Fields, name: &str) -> Result<Value, ApiError> {
     match fields.take_value(name) {
         None => Ok(json!({})),
-        Some(object @ Value::Object(_)) => Ok(object),
-        Some(Value::String(text)) if text.trim().is_empty() => Ok(json!({})),
-        Some(Value::String(text)) => Ok(serde_json::from_str(&text)
-            .ok()
-            .filter(|parsed: &Value| parsed.is_object() && depth(parsed) <= MAX_DEPTH)
-            // Such as a call that was cut off. Templates need an object, and a refusal would end
-            // the conversation for good.
-            .unwrap_or_else(|| json!({ "arguments": text }))),
+        Some(given @ (Value::Object(_) | Value::String(_))) => Ok(given),
         Some(_) => Err(fields.error(name, "must be an object, or the JSON text of one")),
     }
 }
@@ -114,15 +103,15 @@ pub fn arguments(fields: &mut Fields, name: &str) -> Result<Value, ApiError> {
 #[derive(Default)]
 pub struct Conversation {
     messages: Vec<Message>,
-    /// The tool of each call so far, by the call's id.
-    called: HashMap<String, String>,
+    /// The id of each call so far.
+    called: HashSet<String>,
 }
 
 impl Conversation {
     /// Adds a message as it is.
     pub fn push(&mut self, message: Message) {
         for call in &message.tool_calls {
-            self.called.insert(call.id.clone(), call.name.clone());
+            self.called.insert(call.id.clone());
         }
         self.messages.push(message);
     }
@@ -135,22 +124,12 @@ impl Conversation {
         content: String,
     ) -> Result<(), ApiError> {
         let id: String = fields.require(id_name, "a string")?;
-        let Some(name) = self.called.get(&id) else {
+        if !self.called.contains(&id) {
             return Err(fields.error(id_name, "is not the id of an earlier tool call"));
-        };
-        // Every result repeats the name, so its length and their number are both bounded here.
-        if name.chars().count() > MAX_CALL_NAME_CHARS {
-            let problem = format!(
-                "is the id of a call whose name is longer than {MAX_CALL_NAME_CHARS} characters. \
-                 Give that call the name of its tool"
-            );
-            return Err(fields.error(id_name, &problem));
         }
         self.messages.push(Message {
             role: Role::Tool,
             content,
-            // `finish` refuses any more.
-            name: (self.messages.len() < MAX_MESSAGES).then(|| name.clone()),
             tool_call_id: Some(id),
             ..Message::default()
         });
@@ -177,7 +156,7 @@ impl Conversation {
     }
 
     pub fn add_call(&mut self, call: ToolCall) {
-        self.called.insert(call.id.clone(), call.name.clone());
+        self.called.insert(call.id.clone());
         self.turn(Role::Assistant).tool_calls.push(call);
     }
 

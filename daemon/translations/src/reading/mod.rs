@@ -23,6 +23,22 @@ pub fn read_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
     })
 }
 
+/// About the most memory that reading this body takes. Each of its values costs far more than its text.
+pub fn parsed_size(body: &[u8]) -> usize {
+    let (mut size, mut is_in_string, mut bytes) = (4 * body.len(), false, body.iter());
+    while let Some(byte) = bytes.next() {
+        match (is_in_string, byte) {
+            (_, b'"') => (size, is_in_string) = (size + 16, !is_in_string),
+            (true, b'\\') => _ = bytes.next(),
+            (false, b'{' | b'[') => size += 320,
+            (false, b',') => size += 150,
+            (false, b':') => size += 50,
+            _ => {}
+        }
+    }
+    size
+}
+
 pub fn model(fields: &mut Fields) -> Result<String, ApiError> {
     fields.require("model", "a name from /v1/models")
 }

@@ -177,7 +177,18 @@ impl ResponseWriter {
 }
 
 impl ReplyWriter for ResponseWriter {
-    fn whole(&mut self, transcript: &Transcript) -> Value {
+    const REPEATS_ANSWER: bool = true;
+
+    fn held_bytes(&self) -> usize {
+        let names = self.namespaced.keys().map(|name| 2 * name.len());
+        let echoed = self.echo.as_object().into_iter().flatten();
+        echoed
+            .filter_map(|(_, value)| Some(value.as_str()?.len()))
+            .chain(names)
+            .sum()
+    }
+
+    fn whole_value(&mut self, transcript: &Transcript) -> Value {
         self.response(transcript, final_status(transcript))
     }
 
@@ -219,7 +230,7 @@ impl ReplyWriter for ResponseWriter {
     }
 
     fn end(&mut self, transcript: &Transcript, events: &mut Events) {
-        let response = self.whole(transcript);
+        let response = self.whole_value(transcript);
         self.emit_response(final_status(transcript), response, events);
     }
 

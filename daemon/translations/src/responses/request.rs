@@ -11,6 +11,7 @@ use crate::openai::HINTS;
 use crate::reading::tools::{self, MAX_TOOLS, ToolSettings};
 use crate::reading::{self, settings};
 use crate::writing::GenerationRequest;
+use crate::writing::json::raw;
 
 /// `max_tool_calls` counts only hosted tools.
 const HARMLESS: [&str; 3] = ["client_metadata", "max_tool_calls", "stream_options"];
@@ -73,7 +74,7 @@ fn echo(fields: &Fields) -> Value {
     });
     for (name, value) in echo.as_object_mut().into_iter().flatten() {
         if let Some(given) = fields.peek(name) {
-            value.clone_from(given);
+            *value = raw(given);
         }
     }
     echo

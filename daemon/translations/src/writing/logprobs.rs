@@ -3,6 +3,8 @@
 use berth_protocol::{Logprob, TokenLogprobs};
 use serde_json::{Map, Value, json};
 
+use super::json::raw_list;
+
 /// An object for each token.
 pub fn by_token(tokens: &[TokenLogprobs]) -> Value {
     let describe = |each: &Logprob| json!({ "token": token_text(each), "logprob": each.logprob, "bytes": each.bytes });
@@ -11,7 +13,7 @@ pub fn by_token(tokens: &[TokenLogprobs]) -> Value {
         described["top_logprobs"] = token.top.iter().map(describe).collect();
         described
     };
-    tokens.iter().map(with_alternatives).collect()
+    raw_list(tokens.iter().map(with_alternatives))
 }
 
 /// A list for each property, as raw completions have it. `offset` counts the characters so far.
@@ -32,10 +34,10 @@ pub fn by_property(tokens: &[TokenLogprobs], offset: &mut usize) -> Value {
         start
     });
     json!({
-        "tokens": tokens.iter().map(|token| token_text(&token.chosen)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| token.chosen.logprob).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(alternatives).collect::<Value>(),
-        "text_offset": offsets.collect::<Value>(),
+        "tokens": raw_list(tokens.iter().map(|token| token_text(&token.chosen).into())),
+        "token_logprobs": raw_list(tokens.iter().map(|token| token.chosen.logprob.into())),
+        "top_logprobs": raw_list(tokens.iter().map(|token| alternatives(token).into())),
+        "text_offset": raw_list(offsets.map(Value::from)),
     })
 }
 

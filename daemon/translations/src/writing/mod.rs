@@ -1,22 +1,36 @@
 //! Writes a generation's answers, whole or as a stream, in the words of any API.
 
+pub mod json;
 pub mod logprobs;
 #[cfg(test)]
 mod properties;
 pub mod transcript;
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use berth_protocol::{Answer, Generation};
 use serde_json::Value;
 
+use self::json::Json;
 use self::transcript::{Change, Choice, Transcript};
 use crate::ApiError;
 
 /// Writes an answer in one API's JSON: whole, or change by change as events.
 pub trait ReplyWriter: Send + 'static {
-    fn whole(&mut self, transcript: &Transcript) -> Value;
+    /// Whether a stream says the whole answer again at its end.
+    const REPEATS_ANSWER: bool = false;
+
+    /// What it keeps of the request.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
+    fn whole_value(&mut self, transcript: &Transcript) -> Value;
+
+    fn whole(&mut self, transcript: &Transcript) -> String {
+        Json(&self.whole_value(transcript)).to_string()
+    }
 
     fn begin(&mut self, transcript: &Transcript, events: &mut Events);
     fn change(&mut self, index: usize, choice: &Choice, change: Change, events: &mut Events);
@@ -33,8 +47,12 @@ pub trait ReplyWriter: Send + 'static {
 pub struct Events(String);
 
 impl Events {
-    pub fn data(&mut self, data: impl Display) {
-        let _ = write!(self.0, "data: {data}\n\n");
+    pub fn data(&mut self, data: Value) {
+        let _ = write!(self.0, "data: {}\n\n", Json(&data));
+    }
+
+    pub fn done(&mut self) {
+        self.0.push_str("data: [DONE]\n\n");
     }
 
     /// An event that is named after its `type`.
@@ -68,7 +86,8 @@ pub struct SseStream<W> {
 }
 
 impl<W: ReplyWriter> SseStream<W> {
-    pub fn new(mut writer: W, transcript: Transcript) -> Self {
+    pub fn new(mut writer: W, mut transcript: Transcript) -> Self {
+        transcript.keeps_logprobs = W::REPEATS_ANSWER;
         let mut unsent = Events::default();
         writer.begin(&transcript, &mut unsent);
         Self {
@@ -93,6 +112,14 @@ impl<W: ReplyWriter> SseStream<W> {
             }
             Err(error) => writer.fail(&self.transcript, error, events),
         }
+    }
+
+    /// Whether the events for this answer may say again all that the stream has said.
+    pub fn may_repeat(&self, answer: &Result<Answer, ApiError>) -> bool {
+        W::REPEATS_ANSWER
+            && !answer
+                .as_ref()
+                .is_ok_and(|answer| self.transcript.only_grows(answer))
     }
 
     pub fn keep_alive(&mut self) {

@@ -67,6 +67,7 @@ fn choice() -> impl Strategy<Value = Vec<Delta>> {
 /// The events and the whole answer. The choices take turns, with a silence before each round.
 fn write(writer: impl ReplyWriter, choices: &[Vec<Delta>]) -> (Vec<Value>, Value) {
     let mut stream = SseStream::new(writer, Transcript::new(choices.len() as u32, 9));
+    stream.transcript.keeps_logprobs = true;
     for round in 0..choices.iter().map(Vec::len).max().unwrap() {
         stream.keep_alive();
         for (choice, deltas) in (0..).zip(choices) {
@@ -88,7 +89,10 @@ fn write(writer: impl ReplyWriter, choices: &[Vec<Delta>]) -> (Vec<Value>, Value
     let events = data
         .map(|data| serde_json::from_str(data).unwrap())
         .collect();
-    (events, stream.writer.whole(&stream.transcript))
+    (
+        events,
+        serde_json::from_str(&stream.writer.whole(&stream.transcript)).unwrap(),
+    )
 }
 
 /// Strings and lists grow, items with an `index` are merged by it, and null changes nothing.

@@ -7,6 +7,7 @@ pub struct Transcript {
     pub choices: Vec<Choice>,
     /// Only the prompt's tokens until the answer is done.
     pub usage: TokenUsage,
+    pub(super) keeps_logprobs: bool,
 }
 
 #[derive(Default)]
@@ -67,7 +68,22 @@ impl Transcript {
                 prompt: prompt_tokens,
                 ..TokenUsage::default()
             },
+            keeps_logprobs: true,
         }
+    }
+
+    /// Whether the answer adds to a part that is open, and so closes none.
+    pub(super) fn only_grows(&self, answer: &Answer) -> bool {
+        let Answer::Delta { choice, delta } = answer else {
+            return false;
+        };
+        let last = self.choices[*choice as usize].parts.last();
+        matches!(
+            (delta, last.map(|part| &part.kind)),
+            (Delta::Text { .. }, Some(Kind::Text))
+                | (Delta::Reasoning(_), Some(Kind::Reasoning))
+                | (Delta::Arguments(_), _)
+        )
     }
 
     /// `on_change` hears of each change, with the index of its choice.
@@ -78,6 +94,10 @@ impl Transcript {
                 self.choices[index].add(delta, &mut |choice, change| {
                     on_change(index, choice, change)
                 });
+                let last = self.choices[index].parts.last_mut();
+                last.filter(|_| !self.keeps_logprobs)
+                    .into_iter()
+                    .for_each(|part| part.logprobs.clear());
             }
             Answer::Done { usage } => self.usage = usage,
             Answer::Accepted { .. } => {}

@@ -19,5 +19,6 @@ pub fn dry_run(spec: &ModelSpec, placement: &Placement) -> Result<Usage, Error> 
 
 pub fn check_tokenizer(spec: &ModelSpec) -> Result<(), Error> {
     let files = ModelFiles::open(&spec.parts.main)?;
-    Ok(Model::check_tokenizer(files.path())?)
+    Model::load_tokenizer(files.path())?;
+    Ok(())
 }

@@ -1,51 +1,70 @@
-//! Notices when a mapped file is written over, which changes the weights under a running model
-//! without any error. One that is deleted or renamed over stays as it was.
+//! Notices when a mapped file is written to, which changes the weights under a running model
+//! without any error. One that is deleted, moved or renamed over stays as it was.
 
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
-use berth_store::{ModelFiles, Stamp};
+use berth_store::ModelFiles;
 
 use crate::Error;
 
-const CHECK_EVERY: Duration = Duration::from_millis(250);
+#[derive(Default)]
+pub struct FileGuard(Vec<(PathBuf, File, State)>);
 
-pub struct FileGuard {
-    path: PathBuf,
-    /// `None` where the weights were copied.
-    mapped: Option<(Stamp, String)>,
-    checked_at: Instant,
+#[derive(PartialEq)]
+struct State {
+    /// Its length and its time of modification, which the kernel sets before it writes.
+    content: (u64, i64, i64),
+    /// A writer can set the other time back, but not this one.
+    changed: (i64, i64),
+    /// What else sets that: its links, its mode, its owners and its name.
+    labels: (u64, u32, u32, u32, PathBuf),
+}
+
+impl State {
+    fn of(file: &File) -> io::Result<Self> {
+        let it = file.metadata()?;
+        let name = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        Ok(Self {
+            content: (it.len(), it.mtime(), it.mtime_nsec()),
+            changed: (it.ctime(), it.ctime_nsec()),
+            labels: (it.nlink(), it.mode(), it.uid(), it.gid(), name),
+        })
+    }
 }
 
 impl FileGuard {
-    /// `key` is the content key of files that are mapped.
-    pub fn new(files: &ModelFiles, key: Option<String>) -> Self {
-        Self {
-            path: files.path().to_owned(),
-            mapped: key.map(|key| (files.stamp().clone(), key)),
-            checked_at: Instant::now(),
-        }
+    pub fn new(files: &ModelFiles) -> Result<Self, Error> {
+        let open = |path: &PathBuf| {
+            let opened = File::open(path).and_then(|file| Ok((State::of(&file)?, file)));
+            let (state, file) = opened.map_err(|_| Error::ChangedWhileLoading(path.clone()))?;
+            Ok((path.clone(), file, state))
+        };
+        files
+            .shards()
+            .iter()
+            .map(open)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 
+    /// Passes only if no write had begun when it was called.
     pub fn check(&mut self) -> Result<(), Error> {
-        self.checked_at = Instant::now();
-        let Some((stamp, key)) = &mut self.mapped else {
-            return Ok(());
-        };
-        if let Some(shard) = stamp.written_shard() {
-            // `touch` does no harm.
-            let is_same = |files: &ModelFiles| files.content_key().is_ok_and(|now| now == *key);
-            let files = ModelFiles::open(&self.path).ok().filter(is_same);
-            let files = files.ok_or_else(|| Error::Rewritten(shard.to_owned()))?;
-            *stamp = files.stamp().clone();
+        for (path, file, before) in &mut self.0 {
+            let now = file.metadata().map(|it| (it.ctime(), it.ctime_nsec()));
+            if now.is_ok_and(|changed| changed == before.changed) {
+                continue;
+            }
+            let is_relabelled =
+                |now: &State| now.content == before.content && now.labels != before.labels;
+            *before = State::of(file)
+                .ok()
+                .filter(is_relabelled)
+                .ok_or_else(|| Error::Rewritten(path.clone()))?;
         }
         Ok(())
-    }
-
-    pub fn check_now_and_then(&mut self) -> Result<(), Error> {
-        match self.checked_at.elapsed() < CHECK_EVERY {
-            true => Ok(()),
-            false => self.check(),
-        }
     }
 }

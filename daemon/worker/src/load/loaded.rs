@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_experts::{Executor, ExecutorOptions, PinInbox};
-use berth_ggml::{Batch, Context, LoadMode, Model};
+use berth_ggml::{Batch, Context, Embedder, LoadMode, Model};
 use berth_pin::Backing;
 use berth_plan::Usage;
 use berth_protocol::{Load, ModelParts};
@@ -13,6 +13,7 @@ use super::file_guard::FileGuard;
 use super::options::header_max;
 use super::part::ModelPart;
 use super::usage;
+use crate::wire::ModelFacts;
 use crate::{Error, cores};
 
 /// The engine's fraction of the progress bar; the executor has the rest.
@@ -56,7 +57,10 @@ impl LoadedModel {
         Ok(Self {
             executor: Executor::start(main.adapters, &main.model, options, of_executor)?,
             context,
-            guard: FileGuard::new(&main.files, spec.settings.mmap.then_some(key)),
+            guard: match spec.settings.mmap {
+                true => FileGuard::new(&main.files)?,
+                false => FileGuard::default(),
+            },
             main,
         })
     }
@@ -64,6 +68,35 @@ impl LoadedModel {
     /// The main part's, for its tokenizer and its template.
     pub fn weights(&self) -> &Arc<Model> {
         &self.main.model
+    }
+
+    pub(crate) fn facts(&self) -> ModelFacts {
+        let (model, files, context) = (
+            &self.main.model,
+            &self.main.files,
+            self.main.placement.shape.context,
+        );
+        let has_classifier = ["cls.weight", "cls.output.weight"]
+            .iter()
+            .any(|name| files.tensor(name).is_some());
+        let ranks = model.embedder() == Embedder::Score
+            || (has_classifier && header_max(files, "pooling_type") == 0);
+        // The engine would read as many values as all those streams have, from the one that is left.
+        let has_streams = header_max(files, "hyper_connection.count") > 1
+            && model.embedding_width() > header_max(files, "embedding_length") as usize;
+        ModelFacts {
+            // An encoder's table of positions ends where its training did.
+            context: match model.takes_whole_inputs() {
+                true => context.min(model.trained_context()),
+                false => context,
+            },
+            takes_whole_inputs: model.takes_whole_inputs(),
+            embedding: match () {
+                _ if ranks => Err("this model ranks documents, and makes no embeddings".into()),
+                _ if has_streams => Err("the engine makes no embeddings with a model of this architecture. Use an embedding model".into()),
+                _ => Ok(model.embedding_width()),
+            },
+        }
     }
 
     /// For the last step's outputs.
@@ -85,7 +118,7 @@ impl LoadedModel {
             Output::Embedding => self.context.embed(batch),
         })?;
         berth_ggml::note_progress();
-        self.guard.check_now_and_then()
+        self.guard.check()
     }
 
     /// No step is due for now.

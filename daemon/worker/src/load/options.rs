@@ -21,7 +21,7 @@ pub(crate) fn open_device(label: &str, address: &DeviceAddress) -> Result<Device
     }
 }
 
-/// For a dry run on the host. It leaves the tokenizer to [`Model::check_tokenizer`], unless the
+/// For a dry run on the host. It leaves the tokenizer to [`Model::load_tokenizer`], unless the
 /// header lacks its tokens, of which the engine then says what is wrong.
 pub(crate) fn dry_run_options(files: &ModelFiles) -> ModelOptions {
     let known = files.metadata().architecture().zip(files.vocabulary());

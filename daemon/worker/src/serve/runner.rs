@@ -1,47 +1,58 @@
-//! Runs the steps that the scheduler plans, and sends what they bring.
+//! Runs the steps that the scheduler plans, and samples their outputs.
+//!
+//! A token goes to its request's sandbox, which works out the next one's mask while the next step
+//! runs. A request whose mask is late sits steps out, so it never holds one up for long.
 
 use std::collections::HashMap;
 use std::mem;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::net::Shutdown;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use berth_experts::PinControl;
 use berth_ggml::Batch;
 use berth_plan::ContextShape;
 use berth_protocol::{Answer, Counts, Delta, RequestError, WorkerEvent};
-use berth_scheduler::{Output, Request, RequestId, Scheduler};
+use berth_scheduler::{RequestId, Scheduler};
 
-use super::choice::{OutputHandler, Prepared};
+use super::requests::Event;
+use super::sampling::{Defaults, Picker};
+use super::task::{Choice, Kind, Logits, Task, of_length_one};
 use crate::channel::Outbox;
 use crate::load::LoadedModel;
-use crate::{Error, heartbeat};
+use crate::{Error, heartbeat, wire};
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
+/// A mask may be late by this share of its step, or by the least time, without missing the next.
+const GRACE: (u32, Duration) = (8, Duration::from_millis(1));
+const NO_OUTPUT: &str = "the model gave no output; it may not be made for this kind of request";
 
-pub struct Runner<'m> {
+pub struct Runner {
     model: LoadedModel,
     scheduler: Scheduler,
+    parallel: u32,
+    defaults: Defaults,
     pins: PinControl,
-    outbox: &'m Outbox,
-    /// A choice leaves its task when it ends, and the last one ends the task.
-    tasks: HashMap<u64, Prepared<'m>>,
+    outbox: Outbox,
+    tasks: HashMap<u64, Task>,
+    /// The requests that had no mask when the last step ended, and until when they are waited for.
+    late: (Vec<RequestId>, Instant),
     tokens: u64,
     reported: (Counts, Instant),
 }
 
-impl<'m> Runner<'m> {
-    pub fn new(
-        model: LoadedModel,
-        shape: ContextShape,
-        pins: PinControl,
-        outbox: &'m Outbox,
-    ) -> Self {
+impl Runner {
+    pub fn new(model: LoadedModel, shape: ContextShape, pins: PinControl, outbox: Outbox) -> Self {
         let mut runner = Self {
             scheduler: Scheduler::new(shape, model.weights().takes_whole_inputs()),
+            parallel: shape.parallel,
+            defaults: Defaults::of(model.weights()),
             model,
             pins,
             outbox,
             tasks: HashMap::new(),
+            late: (Vec::new(), Instant::now()),
             tokens: 0,
             reported: (Counts::default(), Instant::now()),
         };
@@ -49,67 +60,110 @@ impl<'m> Runner<'m> {
         runner
     }
 
-    /// Takes each task by its id, and `None` to cancel it, until the queue closes.
-    pub fn run(&mut self, queue: &Receiver<(u64, Option<Prepared<'m>>)>) -> Result<(), Error> {
+    pub fn run(&mut self, events: &Receiver<Event>) -> Result<(), Error> {
         loop {
-            let next = if self.scheduler.is_idle() {
-                self.model.idle();
-                self.report_counts();
-                heartbeat::ENGINE.idle();
-                queue.recv().or(Err(TryRecvError::Disconnected))
-            } else {
-                queue.try_recv()
+            let event = match self.late.0.is_empty() {
+                true => events.try_recv().ok(),
+                false => events
+                    .recv_timeout(self.late.1.saturating_duration_since(Instant::now()))
+                    .ok(),
             };
-            heartbeat::ENGINE.busy();
-            match next {
-                Ok((id, Some(task))) => self.enqueue(id, task)?,
-                Ok((id, None)) => self.cancel(id),
-                Err(TryRecvError::Empty) => self.step()?,
-                Err(TryRecvError::Disconnected) => return Ok(()),
+            let event = match event {
+                Some(event) => event,
+                None if self.step()? => continue,
+                None => self.rest(events),
+            };
+            match event {
+                Event::Start(id, task) => {
+                    self.model.check_files()?;
+                    self.tasks.insert(id, *task);
+                    (0..self.parallel).for_each(|_| self.start_choice(id));
+                }
+                Event::Next(request, next) => {
+                    self.choice(request)
+                        .into_iter()
+                        .zip([next])
+                        .for_each(|(it, next)| it.next = Some(next));
+                    self.sample(request);
+                }
+                Event::Ended(request) => drop(self.end(request)),
+                Event::Cancel(id) => self.cancel(id),
+                Event::Stop => return Ok(()),
             }
         }
     }
 
-    fn enqueue(&mut self, id: u64, mut task: Prepared<'m>) -> Result<(), Error> {
-        self.model.check_files()?;
-        for (&index, choice) in &mut task.choices {
-            let (output, tokens_left) = match &choice.handler {
-                OutputHandler::Generate(generator) => (Output::Logits, generator.tokens_left()),
-                OutputHandler::Embedding(_) => (Output::Embedding, 0),
-            };
-            self.scheduler.enqueue(Request {
-                id: RequestId {
-                    task: id,
-                    choice: index,
-                },
-                tokens: mem::take(&mut choice.prompt),
-                tokens_left,
-                output,
-            });
+    fn rest(&mut self, events: &Receiver<Event>) -> Event {
+        if self.scheduler.is_idle() {
+            self.model.idle();
+            self.report_counts();
         }
-        self.tasks.insert(id, task);
-        Ok(())
+        heartbeat::ENGINE.idle();
+        let event = events.recv().unwrap_or(Event::Stop);
+        heartbeat::ENGINE.busy();
+        event
+    }
+
+    fn choice(&mut self, request: RequestId) -> Option<&mut Choice> {
+        self.tasks
+            .get_mut(&request.task)?
+            .choices
+            .get_mut(&request.choice)
+    }
+
+    fn start_choice(&mut self, id: u64) {
+        if let Some(request) = self
+            .tasks
+            .get_mut(&id)
+            .and_then(|task| task.start_choice(id))
+        {
+            self.scheduler.enqueue(request);
+        }
+    }
+
+    /// Gives the task if that was its last choice.
+    fn end(&mut self, request: RequestId) -> Option<Task> {
+        self.scheduler.finish(request);
+        self.late.0.retain(|&other| other != request);
+        self.tasks
+            .get_mut(&request.task)?
+            .choices
+            .remove(&request.choice);
+        self.start_choice(request.task);
+        self.tasks[&request.task]
+            .choices
+            .is_empty()
+            .then(|| self.tasks.remove(&request.task))?
     }
 
     fn cancel(&mut self, id: u64) {
         self.tasks.remove(&id);
+        self.late.0.retain(|request| request.task != id);
         self.scheduler.cancel(id);
     }
 
-    fn step(&mut self) -> Result<(), Error> {
+    fn fail(&mut self, id: u64, cause: &str) {
+        self.say(id, Err(RequestError::Failed(cause.into())));
+        if let Some(Kind::Generate(generation)) = self.tasks.get(&id).map(|task| &task.kind) {
+            let _ = generation.sandbox.shutdown(Shutdown::Both);
+        }
+        self.cancel(id);
+    }
+
+    /// False if no request can go on.
+    fn step(&mut self) -> Result<bool, Error> {
+        self.copy_late_logits();
+        if self.scheduler.is_idle() {
+            return Ok(false);
+        }
         // A cached prefix changes the shapes of a prompt's steps, and so how sums are rounded.
         let step = self.scheduler.plan(&mut self.model, !self.pins.is_frozen());
         for (request, cached) in step.begun {
             self.outbox.report(WorkerEvent::Began { id: request.task });
             // The choices of a generation have one prompt, which is counted once.
-            let task = self.tasks.get_mut(&request.task).expect("it has a request");
-            if request.choice == 0
-                || matches!(
-                    task.choices[&request.choice].handler,
-                    OutputHandler::Embedding(_)
-                )
-            {
-                task.usage.cached += cached as u32;
+            let task = &self.tasks[&request.task];
+            if request.choice == 0 || matches!(task.kind, Kind::Embed { .. }) {
+                task.cached.fetch_add(cached as u32, Ordering::Relaxed);
             }
         }
         let (mut batch, mut outputs) = (Batch::default(), Vec::new());
@@ -120,53 +174,140 @@ impl<'m> Runner<'m> {
             }
             outputs.extend((input.outputs > 0).then_some((input, batch.len() - 1)));
         }
+        if batch.is_empty() {
+            return Ok(false);
+        }
         self.tokens += batch.len() as u64;
+        let began = Instant::now();
         self.model.step(batch, step.kind, step.output)?;
+        self.late.1 = Instant::now() + (began.elapsed() / GRACE.0).max(GRACE.1);
         if self.reported.1.elapsed() >= REPORT_EVERY {
             self.report_counts();
         }
         for (input, index) in outputs {
-            self.take_output(input.request, input.sequence, index)?;
+            self.take_output(input.request, input.sequence, index);
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// The next step overwrites them.
+    fn copy_late_logits(&mut self) {
+        for request in mem::take(&mut self.late.0) {
+            let task = self
+                .tasks
+                .get_mut(&request.task)
+                .expect("an ended request is not late");
+            let logits = &mut task
+                .choices
+                .get_mut(&request.choice)
+                .expect("it runs")
+                .logits;
+            if let Some(Logits::InContext(index)) = *logits {
+                *logits = Some(Logits::Copied(
+                    self.model
+                        .context()
+                        .logits(index)
+                        .unwrap_or_default()
+                        .into(),
+                ));
+            }
+        }
     }
 
     /// Gives a request the output at `index` of the last step.
-    fn take_output(
-        &mut self,
-        request: RequestId,
-        sequence: u32,
-        index: usize,
-    ) -> Result<(), Error> {
-        let (RequestId { task: id, choice }, outbox) = (request, self.outbox);
-        let say = |answer| outbox.report(WorkerEvent::Answer { id, answer });
+    fn take_output(&mut self, request: RequestId, sequence: u32, index: usize) {
+        let RequestId { task: id, choice } = request;
         // Another of the task's choices may have failed in this step.
         let Some(task) = self.tasks.get_mut(&id) else {
-            return Ok(());
+            return;
         };
-        let handler = &mut task.choices.get_mut(&choice).expect("it runs").handler;
-        let (token, deltas) = match handler.advance(self.model.context(), sequence, index) {
-            Ok(advanced) => advanced,
-            Err(cause) => {
-                say(Err(RequestError::Failed(cause.into())));
-                self.cancel(id);
-                return Ok(());
-            }
+        let Kind::Embed { width, .. } = task.kind else {
+            task.choices.get_mut(&choice).expect("it runs").logits = Some(Logits::InContext(index));
+            self.late.0.push(request);
+            return self.sample(request);
         };
-        let is_over = deltas.last().is_some_and(Delta::is_last);
-        (deltas.into_iter()).for_each(|delta| say(Ok(Answer::Delta { choice, delta })));
-        if let Some(token) = token.filter(|_| !is_over) {
-            self.scheduler.advance(request, token);
-            return Ok(());
+        let values = self
+            .model
+            .context()
+            .embedding(sequence, index)
+            .ok_or(NO_OUTPUT);
+        match values.and_then(|values| of_length_one(&values[..width])) {
+            Ok(values) => self.say(
+                id,
+                Ok(Answer::Delta {
+                    choice,
+                    delta: Delta::Embedding(values),
+                }),
+            ),
+            Err(cause) => return self.fail(id, cause),
         }
-        self.scheduler.finish(request);
-        if let Some(usage) = task.end(choice) {
-            self.tasks.remove(&id);
-            self.model.check_files()?;
+        if let Some(Task {
+            mut usage, cached, ..
+        }) = self.end(request)
+        {
+            usage.cached = cached.load(Ordering::Relaxed);
             self.report_counts();
-            say(Ok(Answer::Done { usage }));
+            self.say(id, Ok(Answer::Done { usage }));
         }
-        Ok(())
+    }
+
+    /// Does nothing until the request has both its logits and its mask.
+    fn sample(&mut self, request: RequestId) {
+        let Some(Task {
+            kind: Kind::Generate(generation),
+            choices,
+            ..
+        }) = self.tasks.get_mut(&request.task)
+        else {
+            return;
+        };
+        let choice = choices
+            .get_mut(&request.choice)
+            .filter(|it| it.logits.is_some() && it.next.is_some());
+        let Some(Choice {
+            picker,
+            next,
+            logits,
+        }) = choice
+        else {
+            return;
+        };
+        self.late.0.retain(|&other| other != request);
+        let (vocab, next, logits) = (
+            self.model.weights().vocab(),
+            next.take().unwrap_or_default(),
+            logits.take(),
+        );
+        let logits = match &logits {
+            Some(Logits::InContext(index)) => self.model.context().logits(*index),
+            Some(Logits::Copied(logits)) => Some(&logits[..]),
+            None => None,
+        };
+        let picker = picker.get_or_insert_with(|| {
+            Picker::new(vocab, &self.defaults, &generation.answers, request.choice)
+        });
+        let logits = logits.filter(|it| !it.is_empty()).ok_or(NO_OUTPUT);
+        let sampled =
+            match logits.and_then(|logits| picker.pick(vocab, &self.defaults, logits, next)) {
+                Ok(sampled) => sampled,
+                Err(cause) => return self.fail(request.task, cause),
+            };
+        let sandbox = generation.sandbox.clone();
+        match sampled.token.filter(|_| sampled.finish.is_none()) {
+            Some(token) => self.scheduler.advance(request, token),
+            None => {
+                self.scheduler.finish(request);
+                self.report_counts();
+            }
+        }
+        if wire::send(&sandbox, &sampled, &[]).is_err() {
+            // The request's thread then ends it.
+            let _ = sandbox.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn say(&self, id: u64, answer: Result<Answer, RequestError>) {
+        self.outbox.report(WorkerEvent::Answer { id, answer });
     }
 
     fn report_counts(&mut self) {

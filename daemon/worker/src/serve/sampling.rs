@@ -1,12 +1,17 @@
-//! Settles a request's sampling settings.
+//! Samples an answer's tokens.
 
-use berth_ggml::{Model, SamplerOptions, Token};
-use berth_protocol::Sampling;
+use berth_ggml::{Model, Sampler, SamplerOptions, Token, Vocab};
+use berth_protocol::{Finish, Sampling};
+
+use super::logprobs;
+use crate::wire::{Answers, Next, Sampled};
 
 pub struct Defaults {
     recommended: SamplerOptions,
     /// The tokens that end an answer.
     endings: Vec<Token>,
+    /// Those that its file says are never to be sampled.
+    suppressed: Vec<Token>,
 }
 
 impl Defaults {
@@ -38,10 +43,15 @@ impl Defaults {
             endings: (0..vocab.size() as Token)
                 .filter(|&token| vocab.ends_answer(token))
                 .collect(),
+            suppressed: vocab
+                .suppressed()
+                .into_iter()
+                .filter(|&token| vocab.contains(token))
+                .collect(),
         }
     }
 
-    pub fn options(&self, asked: &Sampling, choice: u32, limit: usize) -> SamplerOptions {
+    fn options(&self, asked: &Sampling, choice: u32, limit: usize) -> SamplerOptions {
         let mut logit_bias = asked.logit_bias.clone();
         if asked.ignore_eos {
             logit_bias.extend(self.endings.iter().map(|&token| (token, f32::NEG_INFINITY)));
@@ -62,5 +72,81 @@ impl Defaults {
             logit_bias,
             longest_answer: limit as u32,
         }
+    }
+}
+
+/// For one choice.
+pub struct Picker {
+    sampler: Sampler,
+    choice: u32,
+    alternatives: Option<u32>,
+    limit: u32,
+    count: u32,
+    /// The logits with some tokens ruled out.
+    masked: Vec<f32>,
+}
+
+impl Picker {
+    pub fn new(vocab: Vocab, defaults: &Defaults, answers: &Answers, choice: u32) -> Self {
+        Self {
+            sampler: Sampler::new(
+                vocab,
+                defaults.options(&answers.sampling, choice, answers.limit),
+            ),
+            choice,
+            alternatives: answers.logprobs,
+            limit: answers.limit as u32,
+            count: 0,
+            masked: Vec::new(),
+        }
+    }
+
+    pub fn pick(
+        &mut self,
+        vocab: Vocab,
+        defaults: &Defaults,
+        logits: &[f32],
+        next: Next,
+    ) -> Result<Sampled, &'static str> {
+        let picked = next.forced.or_else(|| self.sample(defaults, logits, &next));
+        // An answer that is complete has no token left if those that end it are ruled out.
+        if picked.is_none() && (next.mask.is_none() || logits.iter().any(|logit| logit.is_nan())) {
+            return Err("the model gave no usable logits; its file may be damaged");
+        }
+        self.count += u32::from(picked.is_some());
+        let token = picked.filter(|&token| !vocab.ends_answer(token));
+        token.inspect(|&token| self.sampler.accept(token));
+        Ok(Sampled {
+            choice: self.choice,
+            token,
+            logprobs: token
+                .zip(self.alternatives)
+                .map(|(token, count)| logprobs::of(logits, token, count as usize, vocab)),
+            finish: match token {
+                Some(_) => (self.count == self.limit).then_some(Finish::Length),
+                None => Some(Finish::End),
+            },
+            count: self.count,
+        })
+    }
+
+    fn sample(&mut self, defaults: &Defaults, logits: &[f32], next: &Next) -> Option<Token> {
+        if next.mask.is_none() && defaults.suppressed.is_empty() {
+            return self.sampler.pick(logits);
+        }
+        logits.clone_into(&mut self.masked);
+        next.mask
+            .iter()
+            .for_each(|mask| mask.apply(&mut self.masked));
+        let is_likeliest =
+            |token: Token| logits.iter().all(|&other| other <= logits[token as usize]);
+        let unwanted = match next.unprompted.iter().any(|&token| is_likeliest(token)) {
+            true => &[][..],
+            false => &next.unprompted,
+        };
+        for &token in defaults.suppressed.iter().chain(unwanted) {
+            self.masked[token as usize] = f32::NEG_INFINITY;
+        }
+        self.sampler.pick(&self.masked)
     }
 }

@@ -50,8 +50,7 @@ pub fn take(
         .collect::<Result<Vec<_>>>()?;
     measured.push(longest);
 
-    // The other KV types serve only to advise. They are worked out and not run, since the engine
-    // aborts on some combinations, and that must not cost the type that was asked for.
+    // The other KV types serve only to advise, so they are worked out and not run.
     let types = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
     let samples = types.into_iter().flat_map(|kv| {
         (measured.iter()).filter_map(move |measured| measured.sample(layers, settings.kv, kv))

@@ -1,5 +1,6 @@
 //! Turns tokens' bytes into text that is safe to send: whole characters, and no part of a stop string.
 
+#[derive(Clone)]
 pub struct TextStream {
     stops: Vec<String>,
     /// The start of a character whose end has not come.

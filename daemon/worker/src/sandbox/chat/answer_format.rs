@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use berth_ggml::{ChatFormat, Grammar, Parser, Token, Vocab};
-use berth_protocol::{Chat, RequestError, ToolChoice};
+use berth_ggml::{ChatFormat, Parser, Token, Vocab};
+use berth_grammar::Mask;
+use berth_protocol::{Chat, RequestError};
 
+use super::conversation::has_single_call;
 use crate::error::invalid;
-use crate::serve::control_tokens::ControlTokens;
+use crate::sandbox::control_tokens::ControlTokens;
 
 #[derive(Default)]
 pub struct AnswerFormat {
@@ -16,9 +18,8 @@ pub struct AnswerFormat {
     /// The control tokens that the parser needs to see, such as the tags of a tool call.
     pub(super) preserved_tokens: HashSet<Token>,
     /// The other control tokens. A grammar would match their text, but they add none to an answer.
-    pub(super) hidden_tokens: HashSet<Token>,
-    /// Where a call is required, the ways in which one begins.
-    pub(super) call_openings: Vec<String>,
+    pub(super) hidden_tokens: Mask,
+    pub(super) requires_call: bool,
     pub(super) single_call: bool,
     pub(super) reasoning_budget: Option<u32>,
     pub(super) end_of_reasoning: Vec<Token>,
@@ -41,12 +42,12 @@ impl AnswerFormat {
             .chain(&syntax.stops)
             .chain(reasoning);
         let tags: Vec<_> = tags.filter(|tag| !tag.is_empty()).collect();
-        let (mut preserved_tokens, mut hidden_tokens) = (HashSet::new(), HashSet::new());
+        let (mut preserved_tokens, mut hidden_tokens) = (HashSet::new(), Mask::none(vocab.size()));
         for control in control.all() {
             match tags.iter().any(|tag| tag.contains(&control.text)) {
                 _ if vocab.ends_answer(control.token) => {}
                 true => _ = preserved_tokens.insert(control.token),
-                false => _ = hidden_tokens.insert(control.token),
+                false => hidden_tokens.insert(control.token as usize),
             }
         }
         let needs_parser = !tags.is_empty() || !chat.tools.is_empty() || chat.schema.is_some();
@@ -58,7 +59,7 @@ impl AnswerFormat {
                 .map_err(invalid)?,
             preserved_tokens,
             hidden_tokens,
-            call_openings: Vec::new(),
+            requires_call: false,
             single_call: has_single_call(chat),
             reasoning_budget: chat.reasoning.budget,
             end_of_reasoning: control.tokenize(vocab, end_of_reasoning, str::to_owned)?,
@@ -70,19 +71,4 @@ impl AnswerFormat {
     pub(super) fn token_bytes(&self, token: Token, vocab: Vocab) -> Vec<u8> {
         vocab.bytes(token, self.preserved_tokens.contains(&token))
     }
-
-    pub(super) fn grammar<'m>(
-        &self,
-        vocab: Vocab<'m>,
-    ) -> Result<Option<Grammar<'m>>, RequestError> {
-        Grammar::new(vocab, &self.syntax).map_err(|cause| {
-            RequestError::Invalid(format!(
-                "no answer can be held to this schema or these tools: {cause}"
-            ))
-        })
-    }
-}
-
-pub fn has_single_call(chat: &Chat) -> bool {
-    chat.single_call || matches!(chat.tool_choice, ToolChoice::Named(_))
 }

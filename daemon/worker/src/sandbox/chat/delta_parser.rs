@@ -9,8 +9,8 @@ use berth_ggml::{Parsed, ParsedCall, Parser, Trigger};
 use berth_protocol::{Delta, Finish, TokenLogprobs};
 use rand::distr::{Alphanumeric, SampleString};
 
-use super::AnswerFormat;
-use crate::serve::text::TextStream;
+use super::answer_format::AnswerFormat;
+use crate::sandbox::text::TextStream;
 
 /// An answer is parsed again once it has grown by this fraction, so that parsing costs the same
 /// for each token however long the answer. Up to some thousands of tokens that is after each.
@@ -21,6 +21,7 @@ const ID_LENGTH: usize = 9;
 
 const OFF_FORMAT: &str = "the model's answer does not keep to the format of its chat template";
 
+#[derive(Clone)]
 pub struct DeltaParser {
     format: Arc<AnswerFormat>,
     /// Makes whole characters, and stops at the template's own stop strings.

@@ -1,12 +1,15 @@
-use berth_protocol::{Finish, Generation, Reasoning, ToolCall};
+//! How an answer comes apart into reasoning, text and calls.
+
+use berth_protocol::{
+    Chat, Finish, Generation, Message, Reasoning, Role, Tool, ToolCall, ToolChoice,
+};
 use berth_test_models::tokenizer::CONTROL_IDS;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
 
-use super::scripted::{Played, act, generation, play, request};
-use super::*;
+use super::scripted::{Played, TAGGED, chat, generation, play, request, request_with};
 
-const TAGGED: &str = include_str!("../../../../../tests/data/chatml-tools.jinja");
 const CALL: &str =
     "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Köln\"}}\n</tool_call>";
 
@@ -24,17 +27,6 @@ fn tool(name: &str) -> Tool {
         description: "Looks it up".into(),
         parameters: json!({ "type": "object", "properties": { "city": city }, "required": ["city"] }),
         strict: false,
-    }
-}
-
-fn chat() -> Chat {
-    Chat {
-        messages: vec![Message {
-            content: "Hi".into(),
-            ..Message::default()
-        }],
-        template: Some(TAGGED.into()),
-        ..Chat::default()
     }
 }
 
@@ -90,11 +82,8 @@ fn text_that_only_begins_like_a_call_or_a_tag_is_kept_whole() {
             "{\"a\": 1}",
             "say <think> twice\n",
         ] {
-            let chat = Chat {
-                template: Some(template.clone()),
-                ..with_tools(ToolChoice::Auto)
-            };
-            assert_eq!(play(generation(chat), script), said(script, Finish::End));
+            let request = request_with(Some(&template), generation(with_tools(ToolChoice::Auto)));
+            assert_eq!(request.unwrap().play(script), said(script, Finish::End));
         }
     }
 }
@@ -103,16 +92,15 @@ fn text_that_only_begins_like_a_call_or_a_tag_is_kept_whole() {
 fn a_required_call_comes_at_once_from_a_model_that_would_rather_talk() {
     for template in [TAGGED.into(), bare()] {
         for thought in ["", "Hm"] {
-            let chat = Chat {
-                template: Some(template.clone()),
-                ..with_tools(ToolChoice::Named("weather".into()))
-            };
+            let chat = with_tools(ToolChoice::Named("weather".into()));
             let reasoning = if thought.is_empty() {
                 ""
             } else {
                 "<think>Hm</think>"
             };
-            let played = play(generation(chat), &format!("{reasoning}ZZ"));
+            let played = request_with(Some(&template), generation(chat))
+                .unwrap()
+                .play(&format!("{reasoning}ZZ"));
             assert_eq!((&*played.reasoning, &*played.text), (thought, ""));
             let [(name, arguments)] = &played.calls[..] else {
                 panic!("{played:?}")
@@ -125,7 +113,7 @@ fn a_required_call_comes_at_once_from_a_model_that_would_rather_talk() {
 
 #[test]
 fn with_no_choice_of_tools_none_is_shown() {
-    let prompt = |chat| request(generation(chat)).unwrap().prompt;
+    let prompt = |chat| request(generation(chat)).unwrap().answers.prompt;
     assert_eq!(prompt(with_tools(ToolChoice::None)), prompt(chat()));
 }
 
@@ -206,7 +194,7 @@ fn control_tokens_stay_text_wherever_a_client_puts_them() {
                 ..Message::default()
             });
         }
-        let mut tokens = request(generation(chat)).unwrap().prompt;
+        let mut tokens = request(generation(chat)).unwrap().answers.prompt;
         tokens.retain(|&token| CONTROL_IDS.contains(&(token as u32)));
         tokens
     };
@@ -235,7 +223,9 @@ fn whatever_a_model_prefers_its_answer_keeps_to_the_schema() {
         };
         chat.reasoning.budget = Some(3);
         let request = request(generation(chat)).unwrap();
-        let played = act(request, |_| (0..320).map(|_| random.random()).collect());
+        let played = request
+            .act(|_| (0..320).map(|_| random.random()).collect())
+            .unwrap();
         assert_eq!(played.finish, Some(Finish::End), "{played:?}");
         let answer: Value = serde_json::from_str(&played.text).expect(&played.text);
         let code: Vec<char> = answer["code"].as_str().unwrap().chars().collect();
@@ -257,13 +247,14 @@ fn with_tools_and_a_schema_an_answer_is_a_call_or_keeps_to_the_schema() {
     for (template, call) in [(TAGGED.into(), CALL), (bare(), bare_call)] {
         let play = |script: &str| {
             let chat = Chat {
-                template: Some(template.clone()),
                 schema: Some(
                     json!({ "properties": { "name": { "const": "rain" } }, "required": ["name"] }),
                 ),
                 ..with_tools(ToolChoice::Auto)
             };
-            let played = play(generation(chat), &format!("<think>Hm</think>{script}"));
+            let played = request_with(Some(&template), generation(chat))
+                .unwrap()
+                .play(&format!("<think>Hm</think>{script}"));
             assert_eq!(played.reasoning, "Hm");
             (played.text, played.calls)
         };
@@ -307,32 +298,26 @@ fn two_tools_may_define_one_name_differently() {
 
 #[test]
 fn what_cannot_be_honoured_is_refused_with_the_way_out() {
-    let own_template = |chat| Chat {
-        template: None,
-        ..chat
-    };
-    let schema = |schema, chat| Chat {
-        schema: Some(schema),
-        ..chat
-    };
     let mut result = chat();
     result.messages[0].role = Role::Tool;
-    for (chat, expected) in [
+    let endless = Chat {
+        schema: Some(json!({ "$ref": "#" })),
+        ..chat()
+    };
+    for (template, chat, expected) in [
         (
-            own_template(with_tools(ToolChoice::Required)),
+            None,
+            with_tools(ToolChoice::Required),
             "template has no tools",
         ),
-        (own_template(result), "template has no tools"),
-        (schema(json!({ "$ref": "#" }), chat()), "refers to itself"),
-        (
-            Chat {
-                template: Some("{% if messages".into()),
-                ..chat()
-            },
-            "does not parse",
-        ),
+        (None, result, "template has no tools"),
+        (Some(TAGGED), endless, "refers to itself"),
+        (Some("{% if messages"), chat(), "does not parse"),
     ] {
-        let refusal = request(generation(chat)).err().expect(expected).to_string();
+        let refusal = request_with(template, generation(chat))
+            .err()
+            .expect(expected)
+            .to_string();
         assert!(refusal.contains(expected), "{refusal}");
     }
 }

@@ -1,0 +1,4 @@
+mod answers;
+mod formats;
+mod schemas;
+mod scripted;
