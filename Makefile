@@ -1,8 +1,8 @@
 # Every target builds in this one configuration: any other builds the engine again.
 CONFIGURATION := --locked --release --workspace --features berthd/dynamic-backends
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-# Where llama.cpp's server is built, for the benchmarks.
-BERTH_PEER ?= $(TARGET)/peer
+# Where llama.cpp's server is built, for the benchmarks. The tests use its chat templates.
+export BERTH_PEER ?= $(abspath $(TARGET))/peer
 PEER_SERVER := $(BERTH_PEER)/build/bin/llama-server
 # A GGML_ variable in cargo's own environment would reach the engine's build, so only tests get them.
 run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
@@ -42,7 +42,8 @@ $(PLUGIN_PACKAGES): build
 try: build
 	@scripts/try $(TARGET)
 
-test: build
+test: build $(BERTH_PEER)/source
+	@scripts/install-tools ssh
 	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
 
 # The crates that build without llama.cpp, and whose tests do not run it.

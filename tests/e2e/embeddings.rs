@@ -1,5 +1,6 @@
 //! How the worker makes embeddings, with an encoder and with a model that writes text.
 
+use berth_store::gguf::TensorShape;
 use berth_test_models::{Family, Spec, TensorType};
 use berth_tests::{Daemon, Lent, Site};
 use serde_json::{Value, json};
@@ -118,4 +119,59 @@ fn embeddings_and_answers_share_a_worker_and_disturb_neither() {
             assert!(distance(found, expected) < 0.01);
         }
     });
+}
+
+#[test]
+fn every_family_gives_a_vector_or_a_refusal_and_its_worker_lives() {
+    for family in Family::WITH_EXPERTS {
+        let site = Site::new("models.m = { path = \"m.gguf\", threads = 1 }");
+        Spec::small(family).write(site.path("m.gguf"));
+        let daemon = site.start();
+        let worker = daemon.load("m").pid;
+        let reply = daemon
+            .api()
+            .post(EMBEDDINGS, &json!({ "model": "m", "input": "x" }));
+        if reply.status == 200 {
+            assert!(
+                reply.json(200)["data"][0]["embedding"][0].is_f64(),
+                "{family:?}"
+            );
+        } else {
+            assert!(reply.error(400).contains("embedding model"), "{family:?}");
+        }
+        assert_eq!(daemon.model("m").pid, worker, "{family:?}");
+    }
+}
+
+#[test]
+fn token_ids_are_refused_with_the_clients_setting() {
+    let request = json!({ "model": "a", "input": [[15, 16]] });
+    let message = tiny::daemon().api().post(EMBEDDINGS, &request).error(400);
+    assert!(
+        message.contains("check_embedding_ctx_length") && message.contains("embed_token_ids"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_reranker_without_a_pooling_key_makes_no_embedding() {
+    let mut shape = Spec::new(Family::Encoder).shape();
+    shape.metadata.remove("bert.pooling_type");
+    let norm = shape
+        .tensors
+        .iter()
+        .find(|it| it.name == "token_embd_norm.weight")
+        .unwrap()
+        .clone();
+    shape.tensors.push(TensorShape {
+        name: "cls.output.weight".into(),
+        ..norm
+    });
+    let site = Site::new("models.m = { path = \"m.gguf\", threads = 1 }");
+    shape.write(&site.path("m.gguf"));
+    let reply = site
+        .start()
+        .api()
+        .post(EMBEDDINGS, &json!({ "model": "m", "input": "x" }));
+    assert!(reply.error(400).contains("ranks documents"));
 }

@@ -2,12 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use berth_api::ModelState;
 use berth_test_models::Spec;
-use berth_tests::{Daemon, Flaw, Lent, Wire, descriptors, is_alive, signal, wait_for};
+use berth_tests::{
+    Daemon, Flaw, Lent, Site, Wire, descriptors, free_port, is_alive, signal, wait_for,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -102,7 +105,10 @@ fn a_model_whose_device_freezes_or_dies_waits_for_it_and_comes_back() {
     tiny::answer(&daemon, "a");
 
     let error = lose_by(Signal::SIGKILL);
-    assert!(error.contains("RPC server"), "{error}");
+    assert!(
+        error.contains(&lent.address()) && error.contains("lender has stopped"),
+        "{error}"
+    );
     let _lent = Lent::start_on(lent.address().split_once(':').unwrap().1.parse().unwrap());
     daemon.wait_for_state("a", ModelState::Ready);
 }
@@ -186,10 +192,6 @@ fn a_file_that_is_written_over_never_answers_from_mixed_weights() {
     .write(&other);
     let (before, worker) = (tiny::answer(&daemon, "a"), daemon.model("a").pid);
     let mut file = File::options().write(true).open(path).unwrap();
-    file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    tiny::answer(&daemon, "a");
-    assert_eq!(daemon.model("a").pid, worker);
-
     file.write_all(&fs::read(other).unwrap()).unwrap();
     let after = tiny::answer(&daemon, "a");
     assert_ne!(after["choices"], before["choices"]);
@@ -223,4 +225,83 @@ fn no_process_has_a_port_and_no_prompt_is_logged() {
     }
     let log = daemon.log();
     assert!(log.contains("model=\"a\"") && !log.contains("private-matter"));
+}
+
+#[test]
+fn no_token_follows_a_change_of_one_byte_even_if_the_files_time_is_put_back() {
+    let daemon = daemon_on("host");
+    let (running, path) = (keep_busy(&daemon, "a"), daemon.site.path("tiny.gguf"));
+    let file = File::options().write(true).open(path).unwrap();
+    let before = file.metadata().unwrap();
+    file.write_all_at(&[0x55], before.len() - 1000).unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+    let error = final_error(running);
+    assert!(
+        error.contains("tiny.gguf") && error.contains("written over"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_load_that_hangs_holds_up_no_model_that_has_room() {
+    for limit in [200, BEFORE_THE_WEIGHTS] {
+        let lent = Lent::start();
+        let wire = Wire::to(&lent);
+        wire.set(Flaw::StallsAfter(limit));
+        let policy = format!(
+            "limits.hang = \"1h\"\npolicies.p.dense = [{:?}]\n",
+            wire.id()
+        );
+        let daemon = tiny::site(&(policy + &table("a") + "policy = \"p\"\n" + &table("b"))).start();
+        let _waiting = daemon
+            .api()
+            .send("POST", CHAT, chat("a", json!({})).to_string().as_bytes());
+        wait_for("the stall", || (wire.stalls() > 0).then_some(()));
+        tiny::answer(&daemon, "b");
+        assert_eq!(daemon.model("a").state, ModelState::Loading);
+    }
+}
+
+#[test]
+fn a_lent_device_that_is_not_listening_is_named() {
+    let address = format!("127.0.0.1:{}", free_port());
+    let daemon = daemon_on(&format!("rpc://{address}"));
+    let message = daemon.ctl(&["load", "a"]).refusal();
+    assert!(
+        message.contains(&address) && !message.contains("SIGABRT"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_kv_type_that_the_engine_aborts_on_is_refused_by_name_and_never_advised() {
+    // As Granite's, this graph is near the engine's limit of nodes without a quantised cache.
+    let spec = Spec {
+        layers: 24,
+        width: 64,
+        heads: 1,
+        kv_heads: 1,
+        ffn: 32,
+        experts: 12,
+        experts_used: 12,
+        context: 65_536,
+        ..Spec::moe()
+    };
+    let site = Site::new(
+        "host.budget = \"256MiB\"
+         models.quantised = { path = \"m.gguf\", context = 256, kv = \"q8_0\" }
+         models.long = { path = \"m.gguf\", context = 40960 }
+         models.short = { path = \"m.gguf\", context = 256 }",
+    );
+    spec.write(site.path("m.gguf"));
+    let daemon = site.start();
+    let refusal = daemon.ctl(&["load", "quantised"]).refusal();
+    assert!(refusal.contains("`kv = \"q8_0\"`"), "{refusal}");
+    let refusal = daemon.ctl(&["load", "long"]).refusal();
+    assert!(
+        refusal.contains("context = ") && !refusal.contains("kv"),
+        "{refusal}"
+    );
+    daemon.load("short");
+    assert!(!daemon.log().contains("fatal error"));
 }

@@ -1,6 +1,7 @@
 //! End-to-end tests, as one binary with a module for each topic, because linking is slow.
 mod admission;
 mod api;
+mod bystanders;
 mod cache;
 mod config;
 mod crowds;
@@ -17,6 +18,7 @@ mod lifecycle;
 mod metrics;
 mod model_defaults;
 mod model_files;
+mod other_users;
 mod package;
 mod pinning;
 mod plan_lent;

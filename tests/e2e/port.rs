@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use berth_tests::{Daemon, free_port, run, wait_for};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::tiny::{self, CHAT};
 
@@ -137,4 +137,35 @@ fn no_port_opens_without_a_key() {
     assert!(problem().contains("keys:1: write one key a line") && !problem().contains("secret"));
     site.write_config(&config("8080"));
     assert!(problem().contains("give an IP address and a port"));
+}
+
+#[test]
+fn a_cached_prefix_serves_only_the_key_that_made_it() {
+    let port = free_port();
+    let daemon = daemon(port, "first\nsecond");
+    let messages = json!([{ "role": "user", "content": "a secret ".repeat(40) }]);
+    let request = tiny::chat("a", json!({ "messages": messages }));
+    let cached = |answer: Value| {
+        answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+            .as_u64()
+            .unwrap()
+    };
+    let with_key = |key| {
+        let reply = curl(
+            port,
+            CHAT,
+            &[
+                "-H",
+                &format!("x-api-key: {key}"),
+                "-d",
+                &request.to_string(),
+            ],
+        );
+        cached(serde_json::from_str(reply.lines().last().unwrap()).unwrap()) > 0
+    };
+    assert_eq!(
+        ["first", "second", "first", "second"].map(with_key),
+        [false, false, true, true]
+    );
+    assert_eq!(cached(daemon.api().post(CHAT, &request).json(200)), 0);
 }

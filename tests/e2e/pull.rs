@@ -256,6 +256,7 @@ fn the_old_model_stays_until_a_new_one_is_whole() {
     setup.hub.put("tiny-Q8_0.gguf", model(1));
     assert_ne!(setup.pull("").unwrap().path, old.path);
     setup.assert_holds(&model(1));
+    setup.store.remove_old("tiny", &[]).unwrap();
     assert_eq!(setup.files().len(), 2);
 }
 
@@ -425,4 +426,23 @@ fn the_store_reads_its_first_format_and_spares_what_is_not_its_own() {
         .iter()
         .for_each(|name| setup.store.remove(name).unwrap());
     assert!(setup.files().len() == own.len() && own.iter().all(|path| path.exists()));
+}
+
+#[test]
+fn an_unfinished_download_outlasts_a_pull_of_another_type_under_its_name() {
+    let setup = Setup::with_model();
+    setup.hub.put("tiny-Q4_0.gguf", model(1));
+    let cuts = [Fault::Cut(50_000)]
+        .into_iter()
+        .chain((0..20).map(|_| Fault::Cut(0)));
+    setup.hub.state().faults.extend(cuts);
+    setup.pull(":Q8_0").unwrap_err();
+    setup.hub.state().faults.clear();
+    setup.pull(":Q4_0").unwrap();
+    setup.send(&setup.request(":Q8_0", Some("tiny"))).unwrap();
+    setup.assert_holds(&model(0));
+    assert_eq!(
+        setup.hub.downloads("/cache/tiny-Q8_0.gguf").last(),
+        Some(&50_000)
+    );
 }

@@ -179,7 +179,8 @@ fn a_pull_ends_with_its_ctl_and_the_next_goes_on_from_there() {
         .unwrap();
     let folder = daemon.site.path("state/models/tiny");
     wait_for("the first bytes", || {
-        let part = fs::read_dir(folder.join("partial")).ok()?.next()?.ok()?;
+        let first = |folder| fs::read_dir(folder).ok()?.next()?.ok();
+        let part = first(first(folder.join("partial"))?.path())?;
         (part.metadata().ok()?.len() == 50_000).then_some(())
     });
     assert!(daemon.ctl_json::<Vec<ListedModel>>(&["list"]).is_empty());
@@ -195,4 +196,27 @@ fn a_pull_ends_with_its_ctl_and_the_next_goes_on_from_there() {
     assert!(!daemon.log().contains("hf_secret"));
     daemon.ctl(&["rm", "tiny"]).success();
     assert!(!folder.exists());
+}
+
+#[test]
+fn a_pull_keeps_the_file_that_the_config_names_and_a_table_without_a_path_follows_it() {
+    let (daemon, hub) = (Daemon::start("models.tiny.context = 512"), Hub::empty());
+    let pull_seed = |seed| {
+        hub.put("tiny-Q8_0.gguf", model(seed));
+        pull(&daemon, &hub, "Q8_0").path
+    };
+    let first = pull_seed(0);
+    assert_eq!(daemon.load("tiny").plan.unwrap().context, 512);
+    daemon.site.write_config(&format!(
+        "models.tiny.context = 768\nmodels.named.path = {first:?}"
+    ));
+    daemon.ctl(&["reload"]).success();
+
+    let [second, third] = [1, 2].map(pull_seed);
+    assert_eq!(
+        [first, second, third].map(|path| path.exists()),
+        [true, false, true]
+    );
+    daemon.load("named");
+    assert_eq!(daemon.load("tiny").plan.unwrap().context, 768);
 }

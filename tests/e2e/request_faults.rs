@@ -2,7 +2,8 @@
 //!
 //! Requests that overflow the context together are in `worker`.
 
-use berth_tests::{Daemon, MIB, peak_memory, wait_for};
+use berth_test_models::Spec;
+use berth_tests::{Daemon, MIB, Site, peak_memory, wait_for};
 use rand::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -314,5 +315,27 @@ fn output_cut_by_the_token_limit_is_reported_as_cut() {
         assert_eq!((&*said.ending, said.output_tokens), (cut, 5));
         let in_a_call = api.ask(&daemon, &with(api.request("hi", 20), api.forced_call("")));
         assert_eq!((&*in_a_call.ending, &*in_a_call.text), (cut, ""));
+    }
+}
+
+#[test]
+fn tokens_that_the_file_suppresses_are_never_sampled() {
+    let site = Site::new(&tiny::table("a"));
+    let keys = vec![(
+        "tokenizer.ggml.suppress_tokens",
+        vec![i32::from(b'x')].into(),
+    )];
+    Spec {
+        keys,
+        ..tiny::spec()
+    }
+    .write(site.path("tiny.gguf"));
+    let daemon = site.start();
+    for temperature in [0, 1] {
+        let extra = json!({ "temperature": temperature, "logit_bias": { "120": 100, "121": 60 } });
+        assert_eq!(
+            Api::Chat.ask(&daemon, &tiny::chat("a", extra)).text,
+            "y".repeat(8)
+        );
     }
 }

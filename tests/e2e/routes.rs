@@ -83,7 +83,7 @@ fn a_message_goes_on_from_a_prefill_and_its_tokens_can_be_counted() {
 
 #[test]
 fn embeddings_are_the_same_in_every_form() {
-    let daemon = tiny::daemon();
+    let daemon = tiny::site(&(tiny::table("a") + "embed_token_ids = true")).start();
     let embed = |extra| {
         daemon
             .api()

@@ -19,13 +19,13 @@ use serde_json::json;
 
 use crate::tiny::{self, CHAT, chat, keep_busy, table};
 
-fn bind(site: &Site, name: &str) -> UnixListener {
+pub fn bind(site: &Site, name: &str) -> UnixListener {
     fs::create_dir_all(site.path("run")).unwrap();
     UnixListener::bind(site.path("run").join(name)).unwrap()
 }
 
 /// The command with one or two sockets as its descriptors 3 and 4, as systemd passes them.
-fn activated(inner: &Command, sockets: Vec<OwnedFd>) -> Command {
+pub fn activated(inner: &Command, sockets: Vec<OwnedFd>) -> Command {
     let mut command = Command::new("sh");
     let script = "export LISTEN_PID=$$; exec \"$@\" 3<&0 4<&1 </dev/null >/dev/null";
     command
@@ -170,26 +170,33 @@ fn the_manager_hears_of_readiness_the_models_and_the_stop() {
 }
 
 #[test]
-fn the_watchdog_hears_nothing_while_the_core_hangs() {
+fn a_full_log_stops_nothing_and_the_dropped_lines_are_counted() {
     let site = tiny::site(&table("a"));
     let mut command = site.berthd();
-    let manager = Manager::watching(&site, &mut command);
-    let (mut reader, log) = UnixStream::pair().unwrap();
+    command.args(["--log", "trace"]);
+    let (_unread, log) = UnixStream::pair().unwrap();
     command.stderr(OwnedFd::from(log.try_clone().unwrap()));
     let _daemon = Running(command.spawn().unwrap());
-    manager.wait_for("READY=1");
+    wait_for("the socket", || {
+        UnixStream::connect(site.path("run/control.sock")).ok()
+    });
 
-    // The core logs a load, and waits there once the log is full.
     log.set_nonblocking(true).unwrap();
     while (&log).write(&[b'.'; 512]).is_ok() {}
     log.set_nonblocking(false).unwrap();
-    let mut load = site.ctl_command(&["--json", "load", "a"]);
-    let mut load = Running(load.stdout(Stdio::null()).spawn().unwrap());
-    wait_for("silence", || manager.hear().is_none().then_some(()));
-    assert_eq!(load.0.try_wait().unwrap(), None);
-
-    thread::spawn(move || io::copy(&mut reader, &mut io::sink()));
-    assert!(manager.wait_for("ready: a").contains("WATCHDOG=1"));
+    let api = Socket {
+        path: site.path("run/api.sock"),
+    };
+    // The engine logs some hundreds of lines for a load.
+    wait_for("a dropped line", || {
+        api.post(CHAT, &chat("a", json!({}))).json(200);
+        run(&mut site.ctl_command(&["unload", "a"])).success();
+        let metrics = api.get("/metrics").text();
+        let count = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix("berth_dropped_log_lines_total "));
+        (count.unwrap() != "0").then_some(())
+    });
 }
 
 #[test]

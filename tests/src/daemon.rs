@@ -12,8 +12,10 @@ use nix::sys::signal::Signal;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::process::{Running, children};
+use crate::process::{Running, added_memory, children};
 use crate::{Output, Socket, binary, run, signal, wait_for};
+
+const SANDBOX: &str = "berthd-request";
 
 /// A temporary folder with `berth.toml`, `run/` and `state/`. Relative model paths start here.
 pub struct Site {
@@ -103,6 +105,29 @@ impl Daemon {
     /// Its children, but for the short jobs.
     pub fn workers(&self) -> Vec<u32> {
         children(self.pid(), "berthd-worker")
+    }
+
+    pub fn fork_servers(&self) -> impl Iterator<Item = u32> {
+        let workers = self.workers().into_iter();
+        workers.flat_map(|worker| children(worker, "berthd-forks"))
+    }
+
+    /// The processes in which requests are being prepared or answered.
+    pub fn sandboxes(&self) -> Vec<u32> {
+        let servers = self.fork_servers();
+        servers
+            .flat_map(|server| children(server, SANDBOX))
+            .collect()
+    }
+
+    /// The bytes that the sandboxes have allocated.
+    pub fn sandbox_memory(&self) -> u64 {
+        let of = |server| {
+            children(server, SANDBOX)
+                .into_iter()
+                .map(move |it| added_memory(server, it))
+        };
+        self.fork_servers().flat_map(of).sum()
     }
 
     pub fn log(&self) -> String {

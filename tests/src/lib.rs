@@ -4,6 +4,7 @@
 //! unexpected panics, with the daemon's log.
 
 mod daemon;
+pub mod extremes;
 mod http;
 pub mod hub;
 mod lent;

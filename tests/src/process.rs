@@ -130,6 +130,19 @@ pub fn heap_memory(pid: u32) -> u64 {
     kib.parse::<u64>().unwrap() << 10
 }
 
+/// What a child has beyond the parent that it is a copy of. Nothing once it has ended.
+pub(crate) fn added_memory(parent: u32, child: u32) -> u64 {
+    let kib = |pid: u32| {
+        status_field(&pid.to_string(), "RssAnon")?
+            .parse::<u64>()
+            .ok()
+    };
+    kib(child)
+        .unwrap_or(0)
+        .saturating_sub(kib(parent).unwrap_or(0))
+        << 10
+}
+
 /// What a process has open, as in `socket:[1234]`.
 pub fn descriptors(pid: u32) -> Vec<String> {
     let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();

@@ -3,6 +3,7 @@
 mod client;
 mod gpu;
 mod host;
+mod isolation;
 mod machine;
 mod model;
 mod scale;
@@ -34,6 +35,8 @@ fn main() -> ExitCode {
         Command::Gpu(options) => gpu::run(&options),
         Command::Scale => attempt(|| {
             scale::run();
+            isolation::constraints();
+            isolation::bystander();
             Ok(())
         }),
     };

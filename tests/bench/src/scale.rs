@@ -1,15 +1,16 @@
-//! How time and memory grow with a prompt's size, and how `ctl status` fares in a crowd.
+//! How time and memory grow with a request's size, and how `ctl status` fares in a crowd.
 
 use std::thread;
 use std::time::Instant;
 
+use berth_tests::extremes::with_schema;
 use berth_tests::{Daemon, MIB, SMOLLM2, peak_memory, real_model, wait_for};
 use serde_json::{Value, json};
 
 use crate::table::{median, quantile, row};
 
 const TEMPLATE: &str = include_str!("../../data/chatml-tools.jinja");
-const CHAT: &str = "/v1/chat/completions";
+pub const CHAT: &str = "/v1/chat/completions";
 const COUNT: &str = "/v1/messages/count_tokens";
 const SENTENCE: &str = "The tide left the harbour at four, and the pilots went home. ";
 const ROUNDS: usize = 3;
@@ -44,7 +45,16 @@ fn many_tools(count: usize, _: usize) -> Value {
     json!({ "messages": [user(SENTENCE.into())], "tools": (0..count).map(tool).collect::<Value>() })
 }
 
-fn daemon() -> Daemon {
+fn many_properties(count: usize, round: usize) -> Value {
+    let property =
+        |n| json!({ "type": "string", "pattern": format!("^[a-z]{{{}}}", n % 50 + round) });
+    let properties = Value::from_iter((0..count).map(|n| (format!("p{n}"), property(n))));
+    let mut request = with_schema(json!({ "type": "object", "properties": properties }));
+    request["messages"] = json!([user(SENTENCE.into())]);
+    request
+}
+
+pub fn daemon() -> Daemon {
     let (path, template) = (json!(real_model(SMOLLM2, "Q8_0")), json!(TEMPLATE));
     let daemon = Daemon::start(&format!(
         "models.m = {{ path = {path}, chat_template = {template} }}"
@@ -53,15 +63,15 @@ fn daemon() -> Daemon {
     daemon
 }
 
-fn ask(daemon: &Daemon, route: &str, mut request: Value) -> Value {
+pub fn ask(daemon: &Daemon, route: &str, mut request: Value) -> Value {
     request["model"] = json!("m");
-    if route == CHAT {
+    if route == CHAT && request["max_tokens"].is_null() {
         request["max_tokens"] = json!(1);
     }
     daemon.api().post(route, &request).json(200)
 }
 
-/// Tokens, milliseconds, and the MiB by which the peaks of supervisor and worker rose.
+/// Tokens, milliseconds, and the MiB by which the peaks of supervisor, worker and sandbox rose.
 fn measure(route: &str, shape: Shape, units: usize) -> [f64; 3] {
     let daemon = daemon();
     let worker = daemon.model("m").pid.expect("a worker");
@@ -77,10 +87,17 @@ fn measure(route: &str, shape: Shape, units: usize) -> [f64; 3] {
         1000.0 * start.elapsed().as_secs_f64()
     });
     let time = median(&times.collect::<Vec<_>>());
+    // A sandbox is gone before its peak can be read, so it is watched in a round that is not timed.
+    let sandbox = thread::scope(|scope| {
+        let request = scope.spawn(|| ask(&daemon, route, shape(units, ROUNDS + 1)));
+        let samples =
+            std::iter::from_fn(|| (!request.is_finished()).then(|| daemon.sandbox_memory()));
+        samples.max().unwrap_or(0)
+    });
     [
         tokens.expect("a count"),
         time,
-        (peak() - before) as f64 / MIB as f64,
+        (peak() + sandbox - before) as f64 / MIB as f64,
     ]
 }
 
@@ -92,11 +109,12 @@ pub fn run() {
             ["tokens", "ms", "MiB"]
         )
     );
-    let cases: [(_, _, Shape, _); 5] = [
+    let cases: [(_, _, Shape, _); 6] = [
         ("One message, counted", COUNT, one_message, 1000),
         ("One word, counted", COUNT, one_word, 15_000),
         ("Many messages, counted", COUNT, many_messages, 200),
         ("Many tools, counted", COUNT, many_tools, 40),
+        ("A schema's properties, answered", CHAT, many_properties, 40),
         ("One message, answered", CHAT, one_message, 40),
     ];
     for (name, route, shape, units) in cases {

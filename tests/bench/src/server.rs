@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use berth_api::ModelStatus;
-use berth_tests::{Daemon, Running, Socket, peak_memory, signal, wait_for, wait_within};
+use berth_tests::{
+    Daemon, Running, Socket, heap_memory, peak_memory, signal, wait_for, wait_within,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tempfile::TempDir;
@@ -56,7 +58,9 @@ impl Server for Berth {
     }
 
     fn peak_memory(&self) -> u64 {
-        peak_memory(self.0.pid()) + peak_memory(self.status().pid.expect("a worker"))
+        // What a fork server has mapped, the worker has too.
+        let fork_servers: u64 = self.0.fork_servers().map(heap_memory).sum();
+        peak_memory(self.0.pid()) + peak_memory(self.status().pid.expect("a worker")) + fork_servers
     }
 
     fn stop(&mut self) -> String {

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use berth_store::gguf::{
-    SPLIT_COUNT, SPLIT_INDEX, SPLIT_TENSORS, TensorType, Writer, shard_suffix,
+    SPLIT_COUNT, SPLIT_INDEX, SPLIT_TENSORS, TensorType, Value, Writer, shard_suffix,
 };
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -44,6 +44,8 @@ pub struct Spec {
     pub context: u32,
     pub vocabulary: u32,
     pub chat_template: Option<String>,
+    /// Added to the header, or put in the place of the usual ones.
+    pub keys: Vec<(&'static str, Value)>,
     /// Of every matrix but the routers: one of [`crate::WEIGHT_TYPES`]. Here and below, a matrix
     /// whose rows are not whole blocks gets the type that the engine's quantiser would give it.
     pub weights: TensorType,
@@ -80,6 +82,7 @@ impl Spec {
             context: 2048,
             vocabulary: 320,
             chat_template: Some(tokenizer::TEMPLATE.to_owned()),
+            keys: Vec::new(),
             weights: TensorType::Q8_0,
             expert_weights: None,
             down_weights: Vec::new(),
@@ -167,6 +170,9 @@ impl Spec {
 
     fn write_shards(&self, path: &Path) -> io::Result<()> {
         let (mut keys, tensors) = families::layout(self).finish();
+        for (key, value) in &self.keys {
+            keys.set(*key, value.clone());
+        }
         let mut rng = SmallRng::seed_from_u64(self.seed);
         let bare = usize::from(self.bare_first_shard);
         let cut = |index: usize| {

@@ -5,7 +5,7 @@
 mod mutate;
 
 use berth_fuzz::{in_proportion, replace};
-use berth_protocol::{Answer, Command, Delta, Finish, Task, TokenUsage};
+use berth_protocol::{Answer, Delta, Finish, Task, TokenUsage};
 use berth_translations::{
     ApiError, Fields, GenerationRequest, ReplyWriter, SseStream, Transcript, anthropic, embeddings,
     openai, read_json, responses,
@@ -26,7 +26,7 @@ fuzz_target!(|body: &[u8]| {
     if let Some((task, mut list)) = read(body, embeddings::parse) {
         send_to_worker(body, task);
         empty_answer(0).for_each(|answer| list.add(answer));
-        serde_json::to_string(&list).unwrap();
+        serde_json::from_str::<Value>(&list.into_pieces().collect::<String>()).unwrap();
     }
 });
 
@@ -68,7 +68,8 @@ fn generate<W: ReplyWriter>(body: &[u8], parse: Parser<GenerationRequest<W>>) {
         }
     } else {
         empty_answer(choices).for_each(|answer| transcript.add(answer, |_, _, _| {}));
-        assert!(request.writer.whole(&transcript).is_object());
+        let whole: Value = serde_json::from_str(&request.writer.whole(&transcript)).unwrap();
+        assert!(whole.is_object());
     }
 }
 
@@ -81,19 +82,16 @@ fn empty_answer(choices: u32) -> impl Iterator<Item = Answer> {
     (0..choices).map(finish).chain([Answer::Done { usage }])
 }
 
-/// A worker exits on a line that it cannot read.
+/// A sandbox dies of a line that it cannot read.
 fn send_to_worker(body: &[u8], task: Task) {
     let sampling = |task: &Task| match task {
         Task::Generate(generation) => Some(generation.sampling.clone()),
         _ => None,
     };
-    let (sent, task) = (sampling(&task), Box::new(task));
-    let line = serde_json::to_string(&Command::Start { id: 0, task }).unwrap();
+    let (sent, line) = (sampling(&task), serde_json::to_string(&task).unwrap());
     assert!(!line.contains('\n'));
     assert!(line.len() <= 1024 + 128 * body.len(), "{}", line.len());
-    let Command::Start { task, .. } = serde_json::from_str(&line).unwrap() else {
-        panic!("another command arrived");
-    };
+    let task: Task = serde_json::from_str(&line).unwrap();
     // A number that is not finite is written as null, and would arrive as no setting at all.
     assert_eq!(sampling(&task), sent);
 }
