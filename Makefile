@@ -2,7 +2,7 @@
 CONFIGURATION := --locked --release --workspace --features berthd/dynamic-backends
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Where llama.cpp's server is built, for the benchmarks. The tests use its chat templates.
-export BERTH_PEER ?= $(abspath $(TARGET))/peer
+BERTH_PEER ?= $(abspath $(TARGET))/peer
 PEER_SERVER := $(BERTH_PEER)/build/bin/llama-server
 # A GGML_ variable in cargo's own environment would reach the engine's build, so only tests get them.
 run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
@@ -44,7 +44,7 @@ try: build
 
 test: build $(BERTH_PEER)/source
 	@scripts/install-tools ssh
-	cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
+	BERTH_PEER=$(BERTH_PEER) cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
 
 # The crates that build without llama.cpp, and whose tests do not run it.
 NEED_ENGINE := berthd $(addprefix berth-,ggml kernels host experts pin worker tests bench)
