@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::peg::{Id, Node, Peg};
+use crate::peg::{ARGUMENT, Id, Node, Peg};
 
 impl Peg {
     pub(crate) fn loosen_arguments(&mut self) {
@@ -17,6 +17,41 @@ impl Peg {
             self.take_in_any_order(id);
             self.close_without_line_breaks(id, &followers);
         }
+    }
+
+    /// Most formats write a string bare, and read `null` as one even where the argument may be null.
+    pub(crate) fn read_null(&mut self, is_nullable: impl Fn(&str) -> bool) {
+        for id in Vec::from_iter(self.tagged(self.root, ARGUMENT)) {
+            let is_only_text = self.tagged(id, "tool-arg-value").next().is_none();
+            let child = self.nodes[id].children()[0];
+            if is_only_text
+                && self.name(id, "tool-arg-name").is_some_and(&is_nullable)
+                && let Some(null) = self.with_null(child)
+            {
+                // Atomic, so that nothing is streamed while it may still be either.
+                let children = vec![self.add(Node::Atomic { child: null }), child];
+                let child = self.add(Node::Choice { children });
+                self.nodes[id].children_mut()[0] = child;
+            }
+        }
+    }
+
+    /// A copy of the node with `null` in the place of its string, if it has one.
+    fn with_null(&mut self, id: Id) -> Option<Id> {
+        if self.nodes[id].has_tag("tool-arg-string-value") {
+            let (child, tag) = (self.literal("null"), "tool-arg-value".into());
+            return Some(self.add(Node::Tag { child, tag }));
+        }
+        self.tagged(id, "tool-arg-string-value").next()?;
+        let mut copy = self.nodes[id].clone();
+        for child in copy.children_mut() {
+            *child = self.with_null(*child).unwrap_or(*child);
+        }
+        Some(match copy {
+            // A rule's name stands for one node.
+            Node::Rule { child, .. } => child,
+            copy => self.add(copy),
+        })
     }
 
     /// The engine wants a required argument first, and then takes the others in any order.
@@ -36,11 +71,11 @@ impl Peg {
             // A list with commas, of which the first item has none.
             let item = self.nodes[repetition].children()[0];
             let comma = self.optional(self.nodes[item].children()[0]);
-            self.children_mut(item)[0] = comma;
+            self.list_mut(item)[0] = comma;
         } else {
-            self.children_mut(choice).insert(0, first);
+            self.list_mut(choice).insert(0, first);
         }
-        self.children_mut(id).remove(index);
+        self.list_mut(id).remove(index);
     }
 
     /// A closing tag that should stand on a line of its own also counts without the line breaks,
@@ -97,7 +132,7 @@ impl Peg {
         })
     }
 
-    fn children_mut(&mut self, id: Id) -> &mut Vec<Id> {
+    fn list_mut(&mut self, id: Id) -> &mut Vec<Id> {
         match &mut self.nodes[id] {
             Node::Sequence { children } | Node::Choice { children } => children,
             _ => unreachable!("it was found as a sequence or a choice"),

@@ -4,6 +4,8 @@
 //! names for one if they differ only in signs or in letters beyond ASCII. So it gets only the
 //! arguments' types, under names that are put back afterwards.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 use crate::peg::Node;
@@ -27,6 +29,8 @@ pub struct Outline {
     /// Each tool's name and parameters.
     pub tools: Vec<(String, Value)>,
     names: Vec<String>,
+    /// The hidden names of the arguments that may be a string or null.
+    nullable: HashSet<String>,
 }
 
 impl Outline {
@@ -50,6 +54,7 @@ impl Outline {
     /// The parser that the engine has saved for these tools, as it should be for the real ones.
     pub fn parser(&self, saved: &str) -> Result<Peg, String> {
         let mut peg = Peg::load(saved)?;
+        peg.read_null(|name| self.nullable.contains(name));
         for node in &mut peg.nodes {
             let texts = match node {
                 Node::Literal { literal } => std::slice::from_mut(literal),
@@ -86,7 +91,14 @@ impl Outline {
             let name = self.hide(property.name);
             // Without a required one, some formats stream nothing of a call until its end.
             required = required.or(property.is_required.then(|| name.clone()));
-            properties.insert(name, self.value(schema, property.node, depth - 1));
+            let value = self.value(schema, property.node, depth - 1);
+            if value["type"]
+                .as_array()
+                .is_some_and(|kinds| kinds.contains(&"null".into()))
+            {
+                self.nullable.insert(name.clone());
+            }
+            properties.insert(name, value);
         }
         json!({ "type": "object", "properties": properties, "required": Vec::from_iter(required) })
     }

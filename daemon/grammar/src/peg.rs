@@ -117,6 +117,22 @@ impl Node {
         }
     }
 
+    pub fn children_mut(&mut self) -> &mut [Id] {
+        match self {
+            Self::Sequence { children } | Self::Choice { children } => children,
+            Self::Repetition { child, .. }
+            | Self::And { child }
+            | Self::Not { child }
+            | Self::Schema { child, .. }
+            | Self::Rule { child, .. }
+            | Self::Atomic { child }
+            | Self::Tag { child, .. }
+            | Self::Gbnf { child, .. }
+            | Self::Ac { child, .. } => std::slice::from_mut(child),
+            _ => &mut [],
+        }
+    }
+
     pub fn has_tag(&self, wanted: &str) -> bool {
         matches!(self, Self::Tag { tag, .. } if tag == wanted)
     }

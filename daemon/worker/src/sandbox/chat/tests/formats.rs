@@ -316,3 +316,46 @@ fn reasoning_that_begins_again_is_counted_and_kept_within_the_budget() {
     let cut = play(2, Some(once.reasoning_tokens + 3));
     assert_eq!(cut.reasoning, "abcdefghijabc");
 }
+
+#[test]
+fn an_optional_string_is_null_or_text() {
+    let or_null =
+        |schema| json!({ "type": ["string", "null"], "description": "Any", "enum": schema });
+    let properties = json!({ "a": or_null(Value::Null), "b": or_null(json!(["none", null])) });
+    let parameters = json!({ "type": "object", "properties": properties, "required": ["a", "b"] });
+    let tools = vec![Tool {
+        parameters,
+        ..read_tool(true)
+    }];
+    for_each_format(|source| {
+        // This template cannot show a tool whose argument has several types.
+        if source.contains("<seed:tool_call>") {
+            return Ok(());
+        }
+        let asked = Chat {
+            tools: tools.clone(),
+            ..chat()
+        };
+        // Templates spell null in several ways, so it is put in for a string.
+        let texts = json!({ "a": "nullable", "b": "none" });
+        let with_texts = script(source, &texts)?;
+        let with_nulls = ["nullable", "none"]
+            .iter()
+            .fold(with_texts.clone(), |script, word| {
+                let quoted = ["\"", "'", "<|\"|>", ""].map(|quote| format!("{quote}{word}{quote}"));
+                quoted
+                    .iter()
+                    .fold(script, |script, it| script.replace(it, "null"))
+            });
+        for (script, expected) in [
+            (with_texts, texts),
+            (with_nulls, json!({ "a": null, "b": null })),
+        ] {
+            let played = answer(source, asked.clone(), &script)?;
+            if calls(&played).first() != Some(&("read", expected)) {
+                return Err(format!("{played:?} for {script:?}"));
+            }
+        }
+        Ok(())
+    });
+}
