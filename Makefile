@@ -44,7 +44,7 @@ try: build
 
 test: build $(BERTH_PEER)/source
 	@scripts/install-tools ssh
-	BERTH_PEER=$(BERTH_PEER) cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
+	PEER_FOLDER=$(BERTH_PEER) cargo test $(CONFIGURATION) $(NO_GPU) --no-fail-fast
 
 # The crates that build without llama.cpp, and whose tests do not run it.
 NEED_ENGINE := berthd $(addprefix berth-,ggml kernels host experts pin worker tests bench)

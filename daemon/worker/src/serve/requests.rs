@@ -209,17 +209,24 @@ impl Request {
             }
         }
         if open_choices > 0 {
-            self.relay(open_choices, &mut usage)?;
+            let last = self.relay(open_choices, &mut usage)?;
             usage.cached = cached.load(Ordering::Relaxed);
+            // Under the lock, so that the client's next request finds this one's prefix cached.
+            let _open = all.open();
             self.say(Answer::Done { usage });
+            all.tell(last);
         }
         all.server.keep(needs);
         Ok(())
     }
 
-    /// Until the last choice has ended.
-    fn relay(&mut self, mut open_choices: u32, usage: &mut TokenUsage) -> Result<(), RequestError> {
-        while open_choices > 0 {
+    /// Until the last choice has ended. Gives that event, which the runner has yet to be told.
+    fn relay(
+        &mut self,
+        mut open_choices: u32,
+        usage: &mut TokenUsage,
+    ) -> Result<Event, RequestError> {
+        loop {
             let task = self.id;
             let (choice, deltas, event): (_, Vec<Delta>, _) = match self.receive()? {
                 Report::Next {
@@ -244,12 +251,20 @@ impl Request {
                 }
                 _ => unreachable!("a sandbox prepares only once"),
             };
-            self.all.tell(event);
+            let last = match open_choices {
+                0 => Some(event),
+                _ => {
+                    self.all.tell(event);
+                    None
+                }
+            };
             deltas
                 .into_iter()
                 .for_each(|delta| self.say(Answer::Delta { choice, delta }));
+            if let Some(last) = last {
+                return Ok(last);
+            }
         }
-        Ok(())
     }
 
     /// False if the request is cancelled first.

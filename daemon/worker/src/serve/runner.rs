@@ -295,10 +295,8 @@ impl Runner {
         let sandbox = generation.sandbox.clone();
         match sampled.token.filter(|_| sampled.finish.is_none()) {
             Some(token) => self.scheduler.advance(request, token),
-            None => {
-                self.scheduler.finish(request);
-                self.report_counts();
-            }
+            // It keeps its place until its answer is out, so a crash fails no more than `parallel`.
+            None => self.report_counts(),
         }
         if wire::send(&sandbox, &sampled, &[]).is_err() {
             // The request's thread then ends it.

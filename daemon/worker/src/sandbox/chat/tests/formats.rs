@@ -37,7 +37,7 @@ const FORMATS: [&str; 21] = [
 
 fn template(name: &str) -> String {
     let usual = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../target/peer");
-    let peer = env::var_os("BERTH_PEER").map_or_else(usual, PathBuf::from);
+    let peer = env::var_os("PEER_FOLDER").map_or_else(usual, PathBuf::from);
     fs::read_to_string(peer.join(format!("source/models/templates/{name}.jinja")))
         .expect("`make test` fetches it")
 }
