@@ -84,7 +84,7 @@ fn check(input: &[u8], model: &ModelFiles) {
     // The worker and the engine are given only the first shard.
     let again = ModelFiles::open(model.path()).unwrap();
     assert_eq!(again.stamp(), model.stamp());
-    assert_eq!(model.stamp().written_shard(), None);
+    assert_eq!(model.stamp().changed_shard(), None);
 }
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
