@@ -3,6 +3,9 @@ CONFIGURATION := --locked --release --workspace --features berthd/dynamic-backen
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Where llama.cpp's server is built, for the benchmarks. The tests use its chat templates.
 BERTH_PEER ?= $(abspath $(TARGET))/peer
+# berthd would take it for a config key.
+unexport BERTH_PEER
+VENV := $(abspath $(TARGET))/venv
 PEER_SERVER := $(BERTH_PEER)/build/bin/llama-server
 # A GGML_ variable in cargo's own environment would reach the engine's build, so only tests get them.
 run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
@@ -84,8 +87,9 @@ bench: build $(if $(filter --no-peer,$(ARGS)),,$(PEER_SERVER))
 gpu-bundle: build $(BERTH_PEER)/source
 	@scripts/gpu-bundle $(TARGET) $(BERTH_PEER)/source
 
-$(BERTH_PEER)/source:
-	scripts/fetch-peer $(BERTH_PEER)
+# The system's Python may have no pip.
+$(BERTH_PEER)/source: | tools $(VENV)/installed
+	PATH="$(VENV)/bin:$$PATH" scripts/fetch-peer $(BERTH_PEER)
 
 $(PEER_SERVER): | tools $(BERTH_PEER)/source
 	scripts/build-peer $(BERTH_PEER)/source $(BERTH_PEER)/build
@@ -113,7 +117,6 @@ bench-plan: build
 	cargo bench $(filter-out --release,$(CONFIGURATION)) --bench plan
 
 # The official Python clients, and the tools that check their tests.
-VENV := $(abspath $(TARGET))/venv
 .PHONY: test-clients lint-clients
 test: test-clients
 lint: lint-clients
