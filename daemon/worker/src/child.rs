@@ -29,43 +29,45 @@ pub fn run_child() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
-    let job = inbox.receive();
-    let (beats, progress) = (outbox.clone(), JobReply::<()>::Progress(()));
-    match &job {
+    let (beats, progress) = (outbox.clone(), Some(JobReply::<()>::Progress(())));
+    match inbox.receive() {
+        Job::Probe { remote } => {
+            heartbeat::start(None, beats, None::<()>);
+            answer(&outbox, probe::probe(remote.as_deref()))
+        }
         Job::Survey(spec) => {
-            let trial = KvTrial::start(spec).map_err(Error::Fork);
-            heartbeat::start(None, beats, Some(progress));
-            return answer(&outbox, trial.and_then(|trial| trial.survey(spec)));
+            let trial = KvTrial::start(&spec).map_err(Error::Fork);
+            heartbeat::start(None, beats, progress);
+            answer(&outbox, trial.and_then(|trial| trial.survey(&spec)))
         }
-        Job::CheckTokenizer(_) => heartbeat::start(None, beats, Some(progress)),
-        Job::DryRun(_, placement) => heartbeat::start(Some(placement), beats, Some(progress)),
-        Job::Probe { .. } | Job::Pull { .. } => heartbeat::start(None, beats, None::<()>),
-        // It must have no other thread.
-        Job::ForkServer(_) => {}
-        Job::Serve(load) => {
-            let _ = prctl::set_name(c"berthd-worker");
-            heartbeat::start(Some(&load.placement), beats, Some(WorkerEvent::Heartbeat));
+        Job::CheckTokenizer(spec) => {
+            heartbeat::start(None, beats, progress);
+            answer(&outbox, load::check_tokenizer(&spec))
         }
-    }
-    match job {
-        Job::Probe { remote } => answer(&outbox, probe::probe(remote.as_deref())),
-        Job::Survey(_) => unreachable!("it was answered above"),
-        Job::CheckTokenizer(spec) => answer(&outbox, load::check_tokenizer(&spec)),
-        Job::DryRun(spec, placement) => answer(&outbox, load::dry_run(&spec, &placement)),
+        Job::DryRun(spec, placement) => {
+            heartbeat::start(Some(&placement), beats, progress);
+            answer(&outbox, load::dry_run(&spec, &placement))
+        }
         Job::Pull { state_dir, request } => {
+            heartbeat::start(None, beats, None::<()>);
             let progress = |progress| outbox.send(&JobReply::<(), _>::Progress(progress));
             answer(&outbox, pull::pull(&state_dir, &request, progress))
         }
+        // It has no heartbeat, as it must have no other thread.
         Job::ForkServer(path) => {
             sandbox::serve_forks(&path, inbox.socket()).unwrap_or(ExitCode::FAILURE)
         }
-        Job::Serve(load) => match serve::serve(&load, inbox, &outbox) {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => {
-                outbox.send(&WorkerEvent::Failed(error.to_string()));
-                ExitCode::FAILURE
+        Job::Serve(load) => {
+            let _ = prctl::set_name(c"berthd-worker");
+            heartbeat::start(Some(&load.placement), beats, Some(WorkerEvent::Heartbeat));
+            match serve::serve(&load, inbox, &outbox) {
+                Ok(()) => ExitCode::SUCCESS,
+                Err(error) => {
+                    outbox.send(&WorkerEvent::Failed(error.to_string()));
+                    ExitCode::FAILURE
+                }
             }
-        },
+        }
     }
 }
 
