@@ -12,7 +12,7 @@ run_tests_with = --config 'target."cfg(unix)".runner="$(1)"'
 NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 GGML_VK_VISIBLE_DEVICES=)
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build tools try test test-quick fuzz test-granite test-accuracy test-vulkan lint cuda vulkan rocm
+.PHONY: build tools try test test-quick fuzz test-granite test-accuracy test-vulkan test-cuda test-cuda-calls lint cuda vulkan rocm
 .PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
 .PHONY: deb rpm test-package test-install
 
@@ -71,7 +71,15 @@ test-vulkan: build
 	@scripts/install-vulkan
 	@scripts/build-plugin vulkan
 	cargo test $(CONFIGURATION) $(call run_tests_with,scripts/with-vulkan) --no-fail-fast \
-		--test executor --test e2e -- --ignored vulkan --test-threads 1 --nocapture
+		--test executor --test e2e -- --ignored gpu:: --skip on_a_card --test-threads 1 --nocapture
+
+test-cuda: build cuda
+	cargo test $(CONFIGURATION) $(call run_tests_with,env GGML_BACKEND_PATH=$(abspath $(TARGET))/lib/berth/libggml-cuda.so) \
+		--no-fail-fast --test executor --test e2e -- --ignored gpu:: --test-threads 1 --nocapture
+
+# The plug-in is built apart, for a card that is not here.
+test-cuda-calls: build
+	@scripts/test-cuda-calls $(TARGET)
 
 test-package: deb rpm
 	@scripts/install-tools vm

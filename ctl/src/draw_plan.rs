@@ -150,6 +150,7 @@ mod tests {
             host,
             pin: 0,
             kernels: Vec::new(),
+            batch: 512,
         });
         let expected = "\
 Context: 4096 tokens

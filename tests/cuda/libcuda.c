@@ -134,6 +134,13 @@ int cuDeviceGet(int *device, int ordinal) {
     return leave(0);
 }
 
+int cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    ENTER();
+    REQUIRE_DEVICE(device);
+    *bytes = 24ull << 30;
+    return leave(0);
+}
+
 int cuDeviceGetUuid(unsigned char *uuid, int device) {
     ENTER();
     REQUIRE_DEVICE(device);

@@ -48,7 +48,7 @@ fn unequal_layers_fill_equal_cards_equally() {
     let plan = plan("nemotron-super-49b", &rig("two-3090"));
     let (a, b) = (device(&plan, "a"), device(&plan, "b"));
     assert!(a.total.abs_diff(b.total) <= 256 * MIB, "{plan:?}");
-    assert!(a.total.abs_diff(16500 * MIB) <= 256 * MIB, "{plan:?}");
+    assert!(a.total.abs_diff(16750 * MIB) <= 256 * MIB, "{plan:?}");
     assert_eq!(a.layers, (0..=29).collect::<Vec<_>>());
     assert_eq!(b.layers, (30..80).collect::<Vec<_>>());
     assert_eq!(a.state + b.state, 6272 * MIB);
@@ -93,10 +93,10 @@ fn a_small_card_gets_hot_experts_and_no_cold_ones() {
 #[test]
 fn a_model_larger_than_cards_and_ram_leaves_only_its_table_on_disk() {
     let plan = plan("qwen3.8-flash-next", &rig("gaming-pc"));
-    assert_eq!(plan.devices.len(), 2);
+    assert_eq!((plan.devices.len(), plan.batch), (2, 2048));
     for card in &plan.devices {
         assert!(
-            card.hot > 8 * GIB && card.expert_layers.is_empty(),
+            card.hot + card.compute > 9 * GIB && card.expert_layers.is_empty(),
             "{card:?}"
         );
     }
@@ -177,10 +177,35 @@ fn a_split_model_is_sized_by_all_its_shards() {
 /// Spreading this model's attention would cost it flash attention, and gigabytes with that.
 #[test]
 fn the_largest_context_does_not_cost_the_cards() {
-    let plan = plan_at("deepseek-v4-flash", &rig("gaming-pc"), "max");
-    assert!(plan.context > 500_000, "{plan:?}");
+    let with_ram = rig("gaming-pc").replace("memory = \"32GiB\"", "memory = \"128GiB\"");
+    let plan = plan_at("deepseek-v4-flash", &with_ram, "max");
+    assert!(plan.context > 200_000, "{plan:?}");
     assert!(
         plan.host.layers.is_empty() && plan.devices.len() == 2,
         "{plan:?}"
+    );
+}
+
+#[test]
+fn the_largest_context_puts_no_more_experts_on_disk() {
+    let [default, max] =
+        ["16384", "max"].map(|it| plan_at("deepseek-v4-flash", &rig("gaming-pc"), it));
+    assert!(default.host.mapped > 0 && max.context >= default.context);
+    assert!(max.host.mapped <= default.host.mapped + 64 * MIB, "{max:?}");
+}
+
+#[test]
+fn unified_memory_and_the_pins_fit_in_ram_and_a_carve_out_is_used() {
+    let rig = |ram: &str, more: &str| {
+        format!(
+            "host.memory = \"{ram}\"\n[devices.halo]\nmemory = \"96GiB\"\nunified = true\n{more}"
+        )
+    };
+    let shared = plan("deepseek-v4-flash", &rig("96GiB", ""));
+    assert!(shared.host.mapped > 0 && shared.devices[0].total + shared.pin <= 96 * GIB * 9 / 10);
+    let carved = plan("deepseek-v4-flash", &rig("32GiB", "dedicated = \"96GiB\""));
+    assert_eq!(
+        (carved.devices[0].expert_layers.len(), carved.host.mapped),
+        (43, 0)
     );
 }

@@ -1,10 +1,11 @@
 //! The cache while it moves, when it is frozen, and across a restart.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use berth_experts::PinControl;
-use berth_plan::{DevicePlacement, Placement};
-use berth_protocol::WorkerEvent;
+use berth_plan::{DevicePlacement, MIN_STAGING, Placement};
+use berth_protocol::{LiveSettings, WorkerEvent};
 use berth_test_models::Spec;
 use berth_tests::Lent;
 use berth_worker::load::LoadedModel;
@@ -115,4 +116,31 @@ fn steps_and_their_figures_never_wait_for_the_thread_that_has_the_pins() {
     drop(release);
     assert_identical(&logits, &script.run_plain(&model.path), &load.placement);
     assert!(counts.hits > 0 && counts.uploads == 0, "{counts:?}");
+}
+
+#[test]
+fn pins_move_only_between_requests_or_to_obey_a_lower_lease() {
+    let (_turn, lent) = lend();
+    let model = model(0.0);
+    let mut load = load(&model.path, &cached(&model, &lent, 0));
+    load.live.lease = MIN_STAGING;
+    let (send, events) = mpsc::channel();
+    let (pins, pin_inbox) = PinControl::new(load.live, move |event| drop(send.send(event)));
+    let mut loaded = LoadedModel::load(&load, pin_inbox, &mut |_| {}).unwrap();
+    let lease = |lease| pins.update(LiveSettings { lease, ..load.live });
+    let next_pinned = |patience| match events.recv_timeout(patience).ok()? {
+        WorkerEvent::Pins(stats) | WorkerEvent::Updated(stats) => Some(stats.pinned.weights),
+        other => panic!("{other:?}"),
+    };
+    let (glance, long) = (Duration::from_millis(600), Duration::from_secs(60));
+
+    Script(vec![(0..1, 1, true)]).run(&mut loaded, |_| {});
+    lease(4 * MIN_STAGING);
+    assert!(std::iter::from_fn(|| next_pinned(glance)).all(|bytes| bytes == 0));
+    loaded.idle();
+    while next_pinned(long).unwrap() == 0 {}
+
+    Script(vec![(1..2, 1, true)]).run(&mut loaded, |_| {});
+    lease(MIN_STAGING);
+    while next_pinned(long).unwrap() > 0 {}
 }

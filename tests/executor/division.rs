@@ -47,7 +47,7 @@ fn random_division(
         }
     }
     if random.random_bool(0.5) {
-        devices[random.random_range(0..3)].stream = model.expert_bytes / 6;
+        devices[random.random_range(0..3)].stream = model.expert_bytes / 2;
     }
     placement(model.places(), devices.into())
 }
@@ -146,7 +146,7 @@ fn a_decode_step_streams_no_expert_however_many_sequences_it_has() {
         let gpu = DevicePlacement {
             dense_layers,
             hot_cache: model.expert_bytes / 2,
-            stream: model.expert_bytes / 6,
+            stream: model.expert_bytes / 2,
             ..device(&lent)
         };
         let placement = placement(model.places(), vec![gpu]);

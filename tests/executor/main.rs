@@ -3,10 +3,11 @@
 mod churn;
 mod division;
 mod families;
+mod gpu;
 mod granite;
 mod guard;
 mod kernels;
 mod policies;
 mod rig;
+mod self_check;
 mod traffic;
-mod vulkan;

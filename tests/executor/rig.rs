@@ -27,6 +27,7 @@ pub const SHAPE: ContextShape = ContextShape {
     parallel: 12,
     kv: KvType::F16,
     batch: 64,
+    pipelined: false,
 };
 
 /// As on a lent device, since attention divides its sums among threads.
@@ -114,6 +115,7 @@ pub fn device_at(address: DeviceAddress) -> DevicePlacement {
         cold: Vec::new(),
         scratch: 8 * MIB,
         stream: 0,
+        mailbox: 0,
     }
 }
 
@@ -142,6 +144,7 @@ pub fn placement(places: u32, devices: Vec<DevicePlacement>) -> Placement {
         host_scratch: 32 * MIB,
         pin: PinDemand::default(),
         repacking: None,
+        pinnable_experts: None,
     }
 }
 
@@ -209,6 +212,7 @@ impl Script {
             cache,
             outputs: SHAPE.parallel,
             threads: THREADS,
+            step: SHAPE.batch,
         };
         self.run(&mut Context::new(&model, &options).unwrap(), |_| {})
     }
@@ -226,7 +230,7 @@ pub fn load(path: &Path, placement: &Placement) -> Load {
         placement: placement.clone(),
         heat_dir: None,
         live: LiveSettings {
-            lease: 4 * MIB,
+            lease: 16 * MIB,
             register: true,
             frozen: false,
         },

@@ -40,15 +40,17 @@ fn decode(
 }
 
 #[test]
-fn when_every_expert_is_on_the_dense_device_only_the_ids_cross_with_one_wait() {
-    for (traffic, _) in decode(|model, gpu| gpu.hot_cache = 2 * model.expert_bytes).1 {
+fn when_every_expert_is_on_the_dense_device_nothing_comes_back_from_the_host() {
+    let (spec, layers) = decode(|model, gpu| gpu.hot_cache = 2 * model.expert_bytes);
+    // The first layer brings the slot table.
+    for (traffic, _) in layers.into_iter().skip(1) {
         assert_eq!(
             traffic,
             Traffic {
                 subgraphs: 1,
                 waits: 1,
-                bytes_to_host: IDS,
-                bytes_to_devices: IDS,
+                bytes_to_host: IDS + 4 * u64::from(spec.width),
+                bytes_to_devices: 0,
                 streamed: 0,
                 ..traffic
             }
@@ -57,7 +59,7 @@ fn when_every_expert_is_on_the_dense_device_only_the_ids_cross_with_one_wait() {
 }
 
 #[test]
-fn a_miss_adds_one_wait_the_input_and_its_own_row() {
+fn a_miss_adds_its_own_row_and_no_wait() {
     let (spec, layers) = decode(|model, gpu| {
         gpu.cold = (0..model.spec.layers)
             .map(|layer| ExpertRun {
@@ -67,15 +69,15 @@ fn a_miss_adds_one_wait_the_input_and_its_own_row() {
             .collect();
     });
     let (row, mut kinds) = (4 * u64::from(spec.width), std::collections::BTreeSet::new());
-    for (traffic, experts) in layers {
+    for (traffic, experts) in layers.into_iter().skip(1) {
         let misses = experts.iter().filter(|&&expert| expert >= 6).count() as u64;
         let missed = misses.min(1);
-        // Neither wait is for the device's experts, so the host computes its own meanwhile.
+        // The wait is not for the device's experts, so the host computes its own meanwhile.
         let expected = Traffic {
             subgraphs: 1,
-            waits: 1 + missed,
-            bytes_to_host: IDS + missed * row,
-            bytes_to_devices: IDS + misses * row,
+            waits: 1,
+            bytes_to_host: IDS + row,
+            bytes_to_devices: misses * row,
             streamed: 0,
             ..traffic
         };

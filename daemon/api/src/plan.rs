@@ -7,6 +7,9 @@ use crate::KernelUse;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub context: u32,
+    /// The most tokens of a prompt that are computed at once.
+    #[serde(default)]
+    pub batch: u32,
     /// The reasons, as sentences.
     pub notes: Vec<String>,
     /// The devices that the model uses.

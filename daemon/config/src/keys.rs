@@ -113,6 +113,7 @@ impl Keys {
                 Some(path) => (&mut models, source.resolve(path)),
                 None => (&mut pulled, PathBuf::new()),
             };
+            keys.check_batch(name)?;
             let model = ModelConfig {
                 defaults: Arc::new(keys.request_defaults(name, source)?),
                 ..keys.resolve(path, policy, &hardware)

@@ -25,6 +25,8 @@ pub struct ModelKeys {
     /// The engine has room for this many sequences.
     parallel: Option<Count<256>>,
     kv: Option<KvType>,
+    /// CUDA's products by experts take no more on every card.
+    batch: Option<Count<8192>>,
     /// ggml's limit.
     threads: Option<Count<512>>,
     kernels: Option<HostKernels>,
@@ -71,6 +73,7 @@ impl ModelKeys {
                         context: self.context,
                         parallel: self.parallel.map_or(default.parallel, |count| count.0),
                         kv: self.kv.unwrap_or(default.kv),
+                        batch: self.batch.map(|count| count.0),
                         mmap: self.mmap.unwrap_or(default.mmap),
                     },
                     threads: self.threads.map(|count| count.0),
@@ -83,6 +86,18 @@ impl ModelKeys {
             load: self.load.unwrap_or_default(),
             idle_unload: self.idle_unload.map(|time| time.0),
             defaults: Arc::default(),
+        }
+    }
+
+    /// A step has to hold a token of each request.
+    pub fn check_batch(&self, name: &str) -> Result<(), Fault> {
+        let parallel = (self.parallel).map_or(ContextSettings::default().parallel, |count| count.0);
+        match self.batch {
+            Some(Count(batch)) if batch < parallel => Err(Fault::new(
+                &["models", name, "batch"],
+                format!("{batch} is less than `parallel`, which is {parallel}"),
+            )),
+            _ => Ok(()),
         }
     }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::ConfigError;
 use super::keys::{DEFAULT_HOST_BUDGET, DEFAULT_PIN_CAP, check_device_name};
-use super::layers::Layers;
+use super::layers::{Fault, Layers};
 use super::policy_keys::PolicyKeys;
 use super::values::{Amount, Size};
 use crate::HostLimits;
@@ -47,6 +47,7 @@ struct DeviceKeys {
     budget: Option<Amount>,
     #[serde(default)]
     unified: bool,
+    dedicated: Option<Size>,
 }
 
 impl Rig {
@@ -56,6 +57,11 @@ impl Rig {
         let mut names = keys.devices.keys();
         names
             .try_for_each(|name| check_device_name(name))
+            .and_then(|()| {
+                keys.devices
+                    .iter()
+                    .try_for_each(|(name, keys)| keys.check(name))
+            })
             .and_then(|()| keys.policy.check_pools(&["policy"], keys.devices.keys()))
             .map_err(|fault| layers.locate(fault))?;
 
@@ -77,6 +83,20 @@ impl Rig {
 }
 
 impl DeviceKeys {
+    fn check(&self, name: &str) -> Result<(), Fault> {
+        let problem = match self.dedicated {
+            Some(_) if !self.unified => "only a device with `unified = true` has such a part",
+            Some(Size(part)) if part > self.memory.0 => {
+                "it is a part of `memory`, so it cannot be larger"
+            }
+            _ => return Ok(()),
+        };
+        Err(Fault::new(
+            &["devices", name, "dedicated"],
+            problem.to_owned(),
+        ))
+    }
+
     fn device(self, name: String) -> Device {
         let (address, kind) = match self.id {
             Some(DeviceId::Remote(endpoint)) => {
@@ -92,6 +112,7 @@ impl DeviceKeys {
             address,
             kind,
             unified: self.unified,
+            dedicated: device_budget(self.dedicated.map_or(0, |it| it.0), 0, None),
             memory,
             budget,
         }

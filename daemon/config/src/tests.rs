@@ -46,6 +46,7 @@ path = "./models/qwen.gguf"
 policy = "split"
 context = "max"
 parallel = 2
+batch = 1024
 kv = "q8_0"
 threads = 8
 kernels = "ggml"
@@ -119,6 +120,7 @@ fn every_key_is_read() {
                     parallel: 2,
                     kv: KvType::Q8_0,
                     mmap: false,
+                    batch: Some(1024),
                 },
                 threads: Some(8),
                 kernels: HostKernels::Ggml,
@@ -205,6 +207,10 @@ fn an_error_gives_the_line_the_key_and_the_way_out() {
         (
             "[models.a]\npath = \"a\"\nkv = \"Q8_0\"",
             "3: models.a.kv: unknown value \"Q8_0\". Did you mean `q8_0`?",
+        ),
+        (
+            "[models.a]\npath = \"a\"\nbatch = 3",
+            "3: models.a.batch: 3 is less than `parallel`, which is 4",
         ),
         (
             "[models.a]\npath = \"a\"\nparallel = 0",
@@ -337,5 +343,12 @@ fn a_rig_is_a_machine_with_default_budgets() {
         error(&text.replace("[\"a\"]", "[\"b\"]"))
             .starts_with("rig.toml:6: policy.dense: no device")
     );
+    let with = |line: &str| text.replace("unified = true", line);
+    let machine = parse(&with("unified = true\ndedicated = \"16GiB\""))
+        .unwrap()
+        .machine;
+    assert_eq!(machine.devices[0].dedicated, 15 * GIB);
+    assert!(error(&with("dedicated = \"16GiB\"")).contains("devices.a.dedicated: only a device"));
+    assert!(error(&with("unified = true\ndedicated = \"25GiB\"")).contains("cannot be larger"));
     assert_eq!(error(""), "rig.toml: `host` is missing");
 }

@@ -109,7 +109,12 @@ impl Ledger {
         filling.count() as u64
     }
 
-    fn update(&mut self, found: FoundDevice) {
+    fn update(&mut self, mut found: FoundDevice) {
+        // A card with no room for the probe's own context gives no size.
+        let known = self.cards.iter().find(|it| it.found.id() == found.id());
+        if let Some(known) = known.filter(|_| found.memory == 0) {
+            found.memory = known.found.memory;
+        }
         let (workers, booked) = self.booked_on(&found, &[]);
         let is_filling = self.filling(&found, &[]) > 0;
         let taken = found.memory.saturating_sub(found.free + booked);
@@ -211,6 +216,7 @@ impl Ledger {
                 address,
                 kind: card.found.kind,
                 unified: card.is_unified(),
+                dedicated: device_budget(card.found.dedicated, booked, None),
                 memory: card.found.memory,
                 budget: if card.is_remote() && workers > 0 {
                     0
@@ -380,5 +386,29 @@ impl Card {
         names
             .filter_map(|device| Some(device.budget?.of(self.found.memory)))
             .min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_too_full_to_tell_its_size_is_taken_for_full() {
+        let mut ledger = Ledger::new(HostLimits::unrestricted(64 << 30));
+        for bytes in [24 << 30, 0] {
+            let name = "Vulkan0".into();
+            ledger.record(ProbeResult::Local(Ok(vec![FoundDevice {
+                addresses: vec![DeviceAddress::Local { name, pci: None }],
+                description: String::new(),
+                kind: DeviceKind::Discrete,
+                uuid: None,
+                memory: bytes,
+                free: bytes,
+                dedicated: 0,
+            }])));
+        }
+        let card = &ledger.cards[0];
+        assert_eq!((card.found.memory, card.taken), (24 << 30, 24 << 30));
     }
 }

@@ -7,7 +7,6 @@ use berth_plan::{DevicePlacement, ExpertRun};
 
 use crate::cache::{CachePool, ExpertCache};
 use crate::heat::Heat;
-use crate::slot_buffer::SlotBuffer;
 use crate::slot_sizes::{LayoutSizes, hot_buffers};
 use crate::weights::ExpertWeights;
 use crate::{Error, Result};
@@ -40,9 +39,14 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
+    /// An expert's slot buffer and slot, a hot one first.
+    pub(crate) fn find(&self, expert: usize) -> Option<(usize, usize)> {
+        self.cache.find(expert).or(self.cold[expert])
+    }
+
     /// For each expert, whether any device holds it.
     pub(crate) fn on_device(&self) -> Vec<bool> {
-        let is_held = |expert| self.cache.find(expert).or(self.cold[expert]).is_some();
+        let is_held = |expert| self.find(expert).is_some();
         (0..self.cold.len()).map(is_held).collect()
     }
 }
@@ -69,17 +73,12 @@ impl Allocation {
             .collect();
         let mut buffers = Vec::new();
         let mut add = |device: usize, layout: usize, slots| {
-            let (placed, handle) = devices[device];
-            if let Some(operation) = SlotBuffer::unsupported(&weights.layouts[layout], handle) {
-                let device = placed.name.clone();
-                return Err(Error::Unsupported { device, operation });
-            }
             buffers.push(SlotBufferSpec {
                 device,
                 layout,
                 slots,
             });
-            Ok(buffers.len() - 1)
+            buffers.len() - 1
         };
 
         let mut pools = Vec::new();
@@ -87,7 +86,7 @@ impl Allocation {
             let (bytes, max_size) = (placed.hot_cache as usize, device.buffer_type().max_size());
             let is_local = |&it: &usize| dense_device(layers[it].number) == Some(device);
             for hot in hot_buffers(&sizes, per_layer, bytes, max_size) {
-                add(index, hot.layout, hot.slots)?;
+                add(index, hot.layout, hot.slots);
                 pools.push(CachePool {
                     slots: hot.slots,
                     local_layers: hot.layers.iter().copied().filter(is_local).collect(),
@@ -117,7 +116,7 @@ impl Allocation {
             for (layout, experts) in by_layout {
                 let most = sizes[layout].most_slots(device.buffer_type().max_size());
                 for group in experts.chunks(most) {
-                    let buffer = add(index, layout, group.len())?;
+                    let buffer = add(index, layout, group.len());
                     for (slot, &expert) in group.iter().enumerate() {
                         cold[expert] = Some((buffer, slot));
                     }

@@ -58,6 +58,38 @@ impl Arena {
         node
     }
 
+    /// The rows of a table at some indices. They have the table's type, which is F32 or I32.
+    pub(crate) fn get_rows(&self, sources: [Tensor; 2], shape: [usize; 3]) -> Tensor {
+        let rows = self.node(sys::GGML_OP_GET_ROWS, &[], shape, &sources);
+        // SAFETY: the tensor is new, and both types have the same size.
+        unsafe { (*rows.raw()).type_ = sources[0].kind() };
+        rows
+    }
+
+    /// Integers, with these strides in bytes for the second and third dimension.
+    pub(crate) fn strided(&self, shape: [usize; 3], strides: [usize; 2]) -> Tensor {
+        let tensor = self.tensor(sys::GGML_TYPE_I32, shape);
+        // SAFETY: the tensor is new, so nothing else refers to it.
+        unsafe { &mut *tensor.raw() }.nb[1..3].copy_from_slice(&strides);
+        tensor
+    }
+
+    /// The first rows of `of`, which has memory and no gaps.
+    pub(crate) fn first_rows(&self, of: Tensor, count: usize) -> Tensor {
+        let (width, stride) = (of.size(0) as i64, of.stride(1));
+        // SAFETY: the arena and the tensor are live; ggml checks the bounds.
+        unsafe {
+            Self::viewing(sys::ggml_view_2d(
+                self.raw(),
+                of.raw(),
+                width,
+                count as i64,
+                stride,
+                0,
+            ))
+        }
+    }
+
     /// `of`, which has memory, in another shape of the same number of values.
     pub(crate) fn reshape(&self, of: Tensor, shape: [usize; 3]) -> Tensor {
         let [a, b, c] = shape.map(|size| size as i64);
@@ -109,8 +141,5 @@ impl Drop for Arena {
 /// Places a tensor `offset` bytes into `buffer`, which must be stored beside the tensor's arena.
 pub(crate) fn place_in(tensor: Tensor, buffer: &Buffer, offset: usize) {
     // SAFETY: the buffer is live, and ggml checks that the tensor has no memory and fits.
-    unsafe {
-        let base = sys::ggml_backend_buffer_get_base(buffer.raw());
-        tensor.place(buffer.raw(), base as usize + offset)
-    }
+    unsafe { tensor.place(buffer.raw(), buffer.address() + offset) }
 }

@@ -14,7 +14,7 @@ pub(crate) struct Rows {
     count: usize,
 }
 
-// SAFETY: the buffer is used only by the thread that runs the engine's graph.
+// SAFETY: the buffer is used only within a step of the engine's graph, and by one thread.
 unsafe impl Send for Rows {}
 
 impl Rows {
@@ -25,6 +25,27 @@ impl Rows {
             count: tensor.size(1) * tensor.size(2),
         }
     }
+
+    pub(crate) fn within(tensor: Tensor, offset: usize, count: usize) -> Self {
+        Self {
+            address: tensor.address() + offset,
+            count,
+            ..Self::of(tensor)
+        }
+    }
+}
+
+/// How a batch in place learns its slots, which the host does not know yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SlotSource {
+    /// The relay writes them to the graph's first input, and its own notes to the second.
+    Posted,
+    /// `GET_ROWS` from a row of the slot table. The stride is in bytes.
+    Table {
+        row: Rows,
+        ids: Rows,
+        ids_stride: usize,
+    },
 }
 
 /// How a batch gets its input and gives its output.
@@ -33,9 +54,18 @@ pub(crate) enum RowIo {
     /// Through the host, which sends this many input rows for each of the batch's tokens.
     ViaHost { inputs: usize },
     /// The batch has the subgraph's own shape, and uses its tensors as they are.
-    InPlace { input: Rows, output: Rows },
+    InPlace {
+        input: Rows,
+        output: Rows,
+        slots: SlotSource,
+    },
     /// On the dense device: `GET_ROWS` from the subgraph's input, and `SET_ROWS` into its output.
-    Indexed { input: Rows, output: Rows },
+    /// The entries after the first `written` are padding.
+    Indexed {
+        input: Rows,
+        output: Rows,
+        written: usize,
+    },
 }
 
 /// A graph with its tensors in a device's scratch memory.
@@ -43,7 +73,8 @@ pub(crate) enum RowIo {
 pub(crate) struct DeviceGraph {
     graph: *mut sys::ggml_cgraph,
     /// What the host sends, in order: the slots, then the input rows for `ViaHost`, or the input's
-    /// and the output's row numbers for `Indexed`. For a merge, the rows and their numbers.
+    /// and the output's row numbers for `Indexed`. For a merge, the rows and their numbers. For a
+    /// gather, the slots to read.
     pub inputs: Vec<Tensor>,
     pub output: Tensor,
     _arena: Arena,
@@ -129,7 +160,7 @@ impl<'s> GraphBuilder<'s> {
     ) -> Option<Tensor> {
         let width = table.size(0);
         let (shape, sources) = ([width, routing.entries(), 1], [table, indices]);
-        let rows = self.place(self.arena.node(sys::GGML_OP_GET_ROWS, &[], shape, &sources))?;
+        let rows = self.place(self.arena.get_rows(sources, shape))?;
         Some(self.arena.reshape(rows, routing.of_rows(width)))
     }
 
@@ -140,8 +171,40 @@ impl<'s> GraphBuilder<'s> {
         routing: RoutingShape,
         row_io: RowIo,
     ) -> Option<DeviceGraph> {
-        let ids = self.input(sys::GGML_TYPE_I32, [routing.used, routing.tokens, 1])?;
-        let mut inputs = vec![ids];
+        let ids_shape = [routing.used, routing.tokens, 1];
+        let mut inputs = Vec::new();
+        let ids = match row_io {
+            RowIo::InPlace {
+                slots:
+                    SlotSource::Table {
+                        row,
+                        ids,
+                        ids_stride,
+                    },
+                ..
+            } => {
+                // Every token looks in the same row.
+                let row_shape = [1, row.count, routing.tokens];
+                let table = self.arena.strided(row_shape, [size_of::<i32>(), 0]);
+                let indices = self
+                    .arena
+                    .strided(ids_shape, [ids_stride, ids_stride * routing.tokens]);
+                let sources = [Self::place_over(table, row), Self::place_over(indices, ids)];
+                let slots = self.place(self.arena.get_rows(sources, routing.of_rows(1)))?;
+                self.arena.reshape(slots, ids_shape)
+            }
+            _ => {
+                let count = if matches!(row_io, RowIo::InPlace { .. }) {
+                    2
+                } else {
+                    1
+                };
+                for _ in 0..count {
+                    inputs.push(self.input(sys::GGML_TYPE_I32, ids_shape)?);
+                }
+                inputs[0]
+            }
+        };
         let input = match row_io {
             RowIo::ViaHost { inputs: rows } => {
                 let shape = [program.input_width, rows, routing.tokens];
@@ -156,9 +219,9 @@ impl<'s> GraphBuilder<'s> {
                 ];
                 Self::place_over(self.arena.tensor(sys::GGML_TYPE_F32, shape), input)
             }
-            RowIo::Indexed { input, .. } => {
-                for _ in 0..2 {
-                    inputs.push(self.input(sys::GGML_TYPE_I32, [routing.entries(), 1, 1])?);
+            RowIo::Indexed { input, written, .. } => {
+                for count in [routing.entries(), written] {
+                    inputs.push(self.input(sys::GGML_TYPE_I32, [count, 1, 1])?);
                 }
                 self.get_rows(self.table(input, program.input_width), inputs[1], routing)?
             }
@@ -206,12 +269,15 @@ impl<'s> GraphBuilder<'s> {
         }
 
         let mut last = *results.last()?;
-        if let RowIo::Indexed { output, .. } = row_io {
+        if let RowIo::Indexed {
+            output, written, ..
+        } = row_io
+        {
             let (arena, width) = (&self.arena, program.output_width());
-            let rows = arena.reshape(last, [width, routing.entries(), 1]);
+            let rows = arena.first_rows(last, written);
             last = arena.scatter(self.table(output, width), rows, inputs[2]);
         }
-        Some(self.finish(inputs, last))
+        Some(self.finish(inputs, &[last]))
     }
 
     /// Writes `count` rows that the host sends into a subgraph's output.
@@ -223,22 +289,47 @@ impl<'s> GraphBuilder<'s> {
         let last = self
             .arena
             .scatter(self.table(output, width), inputs[0], inputs[1]);
-        Some(self.finish(inputs, last))
+        Some(self.finish(inputs, &[last]))
     }
 
-    fn finish(self, inputs: Vec<Tensor>, output: Tensor) -> DeviceGraph {
-        // SAFETY: the arena has room for a graph of `capacity` tensors, and `output` lies in it.
+    /// Copies `count` slots from one slot buffer to the start of another, whatever their type. Each
+    /// is given as its tensors and its count of slots.
+    pub(crate) fn gather(
+        mut self,
+        from: (&[Tensor], usize),
+        to: (&[Tensor], usize),
+        count: usize,
+    ) -> Option<DeviceGraph> {
+        let slots = self.input(sys::GGML_TYPE_I32, [count, 1, 1])?;
+        let copies = from.0.iter().zip(to.0).map(|(&source, &target)| {
+            // As floats, whose bits a plain move keeps. Vulkan copies half of a long row of integers.
+            let words = target.bytes() / to.1 / size_of::<f32>();
+            let table = self.arena.tensor(sys::GGML_TYPE_F32, [words, from.1, 1]);
+            let sources = [Self::place_over(table, Rows::of(source)), slots];
+            Self::place_over(
+                self.arena.get_rows(sources, [words, count, 1]),
+                Rows::of(target),
+            )
+        });
+        let copies: Vec<Tensor> = copies.collect();
+        Some(self.finish(vec![slots], &copies))
+    }
+
+    fn finish(self, inputs: Vec<Tensor>, outputs: &[Tensor]) -> DeviceGraph {
+        // SAFETY: the arena has room for a graph of `capacity` tensors, and the outputs lie in it.
         let graph = unsafe {
-            // Keeps a back end from fusing the output away.
-            sys::ggml_set_output(output.raw());
             let graph = sys::ggml_new_graph_custom(self.arena.raw(), self.capacity, false);
-            sys::ggml_build_forward_expand(graph, output.raw());
+            for output in outputs {
+                // Keeps a back end from fusing the output away.
+                sys::ggml_set_output(output.raw());
+                sys::ggml_build_forward_expand(graph, output.raw());
+            }
             graph
         };
         DeviceGraph {
             graph,
             inputs,
-            output,
+            output: outputs[0],
             _arena: self.arena,
         }
     }

@@ -1,391 +1,374 @@
-//! Runs one expert subgraph: partitions its assignments by where each expert lies, starts every
-//! device on its own, computes the host's meanwhile, and merges the rows.
+//! Runs a graph's pieces. For each expert subgraph it partitions the assignments by where each
+//! expert lies, starts every device on its own, computes the host's meanwhile, and merges the rows.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::Instant;
 
-use berth_api::CacheCounts;
-use berth_ggml::{Backend, Device, Tensor, sys};
-use berth_kernels::Kernels;
-use berth_scheduler::StepKind;
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use berth_ggml::{Device, Tensor};
+use bytemuck::{Pod, cast_slice_mut};
 
+use crate::Result;
 use crate::allocation::Residency;
-use crate::device_queue::{DeviceQueue, SubgraphRun, Traffic};
-use crate::expert_batch::{Assignment, ExpertBatch, RoutingShape, split};
-use crate::heat::Heat;
-use crate::pin_thread::{PinControl, StreamUpload};
-use crate::program::FfnProgram;
-use crate::slot_buffer::SlotBuffer;
-use crate::stream::Stream;
-use crate::subgraph::ExpertSubgraph;
+use crate::costs::{Misses, Streaming, Times};
+use crate::device_queue::DeviceQueue;
+use crate::devices::Devices;
+use crate::host_share::Host;
+use crate::partition::{Partition, Uses, read_ids};
+use crate::pieces::{ExpertPiece, Piece};
+use crate::relay::{Leg, Relay};
+use crate::run::SubgraphRun;
+use crate::traffic::Traffic;
 use crate::weights::ExpertWeights;
-use crate::{Error, Result};
 
-/// Up to this many tokens of a prompt are quickest on a GPU's decode kernels. A prefill's last layer
-/// often has no more, as only tokens with an output reach it.
-const FEW_TOKENS: usize = 8;
-
+/// Everywhere, `dense` is the index of the dense device's station, and `None` the host.
 pub(crate) struct Dispatcher {
     pub weights: ExpertWeights,
-    // Queues come before slot buffers, so that their work has ended when those are freed.
-    pub host: DeviceQueue,
-    /// Keeps the CPU's back end for the light operations between the host back end's own.
-    pub _one_thread: Arc<Backend>,
-    pub queues: Vec<DeviceQueue>,
-    /// Each with the index of its queue. The hot ones come first, in the order of the cache's pools.
-    pub buffers: Vec<(usize, SlotBuffer)>,
-    pub stream: Option<Stream>,
-    /// `None` where the host uses ggml's throughout.
-    pub kernels: Option<Kernels>,
+    pub host: Host,
+    /// For the light operations between the host back end's own.
+    pub one_thread: DeviceQueue,
+    pub devices: Devices,
+    /// With the station that holds the whole cache.
+    pub relay: Option<(usize, Relay)>,
+    /// Drives the devices while this thread leads the host's team.
+    pub helper: rayon_core::ThreadPool,
     pub residency: Residency,
-    pub heat: Heat,
-    pub pins: PinControl,
-    /// Of the step that runs.
-    pub step_kind: StepKind,
-    pub counts: CacheCounts,
+    pub uses: Uses,
+    pub streaming: Streaming,
+    /// The step that runs is a prefill.
+    pub reads_prompt: bool,
     /// For each layer.
     pub traffic: Vec<Traffic>,
-    /// Each subgraph's layer and ids, if they are being recorded.
-    pub trace: Option<Vec<(usize, Vec<usize>)>>,
-    pub workspace: Workspace,
+    pub copies: Copies,
 }
 
-/// Reused from subgraph to subgraph.
+/// Of a subgraph's tensors, reused from one to the next.
 #[derive(Default)]
-pub(crate) struct Workspace {
+pub(crate) struct Copies {
     ids: Vec<i32>,
     input: Vec<f32>,
-    results: Vec<f32>,
-    programs: Vec<FfnProgram>,
 }
 
-/// A subgraph's assignments, by where they are computed. On the host and in the stream, an
-/// assignment's slot is its expert's number in the layer.
-#[derive(Default)]
-struct Partition {
-    /// By the index of their slot buffer.
-    resident: Vec<(usize, Vec<Assignment>)>,
-    streamed: Vec<Assignment>,
-    host: Vec<Assignment>,
+fn room_for<T: Pod>(tensor: Tensor, copy: &mut Vec<T>) -> &mut [u8] {
+    copy.resize(tensor.bytes() / size_of::<T>(), T::zeroed());
+    cast_slice_mut(copy)
 }
 
 impl Dispatcher {
-    /// `graph` holds the subgraph's own nodes, whose tensors lie on `dense_device`.
-    pub(crate) fn run(
-        &mut self,
-        subgraph: &ExpertSubgraph,
-        graph: &mut sys::ggml_cgraph,
-        dense_device: Option<Device>,
-    ) -> Result<()> {
-        if !subgraph.output.is_computed() {
-            return Ok(());
-        }
-        let dense = (self.queues.iter()).position(|queue| Some(queue.device) == dense_device);
-        let mut workspace = std::mem::take(&mut self.workspace);
-        let outcome = self.partition_and_run(subgraph, graph, dense, &mut workspace);
-        self.workspace = workspace;
-        if outcome.is_err() {
-            self.queues.iter_mut().for_each(DeviceQueue::abandon);
-            self.host.abandon();
-        }
-        let traffic = &mut self.traffic[subgraph.layer];
-        traffic.subgraphs += 1;
-        traffic.scratch_per_use = subgraph.program.scratch_per_assignment() as u64;
-        for queue in &mut self.queues {
-            *traffic += std::mem::take(&mut queue.traffic);
-        }
-        outcome
+    /// The pieces' tensors lie on `device`.
+    pub(crate) fn run(&mut self, pieces: &[Piece], device: Option<Device>) -> Result<()> {
+        let dense = self
+            .devices
+            .queues()
+            .position(|it| Some(it.device) == device);
+        let outcome = match self.legs(pieces, dense) {
+            Some(legs) => self.run_relayed(pieces, &legs),
+            None => pieces
+                .iter()
+                .try_for_each(|piece| self.run_piece(piece, dense)),
+        };
+        outcome.inspect_err(|_| self.abandon())
     }
 
-    /// Here and below, `dense` is the index of the dense device's queue; `None` is the host.
-    fn partition_and_run(
+    pub(crate) fn abandon(&mut self) {
+        (self.devices.queues().chain([&mut self.host.queue])).for_each(DeviceQueue::abandon);
+    }
+
+    fn dense_queue(&mut self, dense: Option<usize>) -> &mut DeviceQueue {
+        dense.map_or(&mut self.one_thread, |it| {
+            &mut self.devices.stations[it].queue
+        })
+    }
+
+    fn run_piece(&mut self, piece: &Piece, dense: Option<usize>) -> Result<()> {
+        berth_ggml::note_progress();
+        match piece {
+            Piece::Experts(piece) if piece.subgraph.output.is_computed() => {
+                let mut copies = std::mem::take(&mut self.copies);
+                let outcome = self.run_experts(piece, dense, &mut copies);
+                self.copies = copies;
+                let traffic = count(&mut self.traffic, piece);
+                (self.devices.queues()).for_each(|it| *traffic += std::mem::take(&mut it.traffic));
+                outcome
+            }
+            Piece::Experts(piece) => (piece.meanwhile.into_iter())
+                .try_for_each(|view| self.dense_queue(dense).compute(&mut { view.0 })),
+            Piece::Dense(operation) => {
+                let kernels = self.host.kernels.as_mut();
+                // SAFETY: the engine is running the graph that the piece was cut from.
+                unsafe { operation.run(kernels.expect("only berth's kernels claim these")) };
+                Ok(())
+            }
+            Piece::Forwarded(view) => self.dense_queue(dense).compute(&mut { view.0 }),
+        }
+    }
+
+    /// Copies the ids, and in a decode step on a device the input too. That takes one wait, before
+    /// which the device is given all that it can do alone. Gives the buffer that it has started on.
+    fn fetch(
         &mut self,
-        subgraph: &ExpertSubgraph,
-        graph: &mut sys::ggml_cgraph,
+        run: &SubgraphRun,
+        piece: &ExpertPiece,
         dense: Option<usize>,
-        workspace: &mut Workspace,
-    ) -> Result<()> {
-        let routing = RoutingShape {
-            used: subgraph.ids.size(0),
-            tokens: subgraph.ids.size(1),
+        copies: &mut Copies,
+    ) -> Result<Option<usize>> {
+        let (ids, input) = (run.subgraph.ids, run.subgraph.input);
+        let Some(index) = dense else {
+            ids.read(room_for(ids, &mut copies.ids));
+            return Ok(None);
         };
-        let is_prefill = self.step_kind == StepKind::Prefill && routing.tokens > FEW_TOKENS;
-        self.fetch(subgraph.ids, dense, &mut workspace.ids);
-        let ids = self.read_ids(subgraph, routing, &workspace.ids)?;
+        let buffer = self.devices.looks_up(run, index, &self.residency);
+        let mut wanted = vec![(ids, room_for(ids, &mut copies.ids))];
+        wanted.extend((!run.is_prefill).then(|| (input, room_for(input, &mut copies.input))));
+        let request = self.dense_queue(dense).request(wanted);
+        if let Some(buffer) = buffer {
+            self.devices.start_looked_up(run, buffer)?;
+        }
+        if let Some(view) = piece.meanwhile {
+            self.dense_queue(dense).compute(&mut { view.0 })?;
+        }
+        self.dense_queue(dense).receive(request);
+        Ok(buffer)
+    }
+
+    fn run_experts(
+        &mut self,
+        piece: &ExpertPiece,
+        dense: Option<usize>,
+        copies: &mut Copies,
+    ) -> Result<()> {
+        let (subgraph, first) = (&piece.subgraph, piece.subgraph.layer * self.weights.experts);
+        let run = &SubgraphRun::new(subgraph, self.reads_prompt);
+        let started = self.fetch(run, piece, dense, copies)?;
+        let ids = read_ids(run, &self.weights, &copies.ids, subgraph.ids_stride())?;
+        let mut partition = Partition::new(&self.residency, first, &ids);
+        (self.uses).record(run, ids, |id| {
+            self.residency.cache.find(first + id).is_some()
+        });
+        partition.resident.retain(|it| Some(it.0) != started);
+        let division = self.divide(run, dense, &mut partition);
+
+        let mut times = Times::default();
+        if let Some(nodes) = piece.nodes
+            && (dense.is_none() && partition.host.len() == run.routing.entries())
+        {
+            let start = Instant::now();
+            // SAFETY: without a dense device both lie on the host, and ggml's scheduler leaves them
+            // to us.
+            if !unsafe { self.host.compute_in_place(run, &partition.host) } {
+                self.host.queue.compute(&mut { nodes.0 })?;
+            }
+            times.host = start.elapsed();
+        } else {
+            let streamer = division.as_ref().map(|it| it.station);
+            times = self.compute(run, dense, partition, streamer, &mut copies.input)?;
+            self.merge(run, dense)?;
+        }
+        if let Some(Division {
+            station,
+            misses,
+            share,
+        }) = division
+        {
+            let stream = self.devices.stations[station].stream.as_mut();
+            stream
+                .expect("it streams")
+                .costs
+                .record(&misses, share, times);
+        }
+        Ok(())
+    }
+
+    /// Moves the busiest of a prefill's misses from the host to a stream.
+    fn divide(
+        &self,
+        run: &SubgraphRun,
+        dense: Option<usize>,
+        partition: &mut Partition,
+    ) -> Option<Division> {
+        // A choice that rests on timing would keep a frozen model from repeating its output.
+        (run.is_prefill && !self.uses.is_frozen && !partition.host.is_empty()).then_some(())?;
+        let layout = self.weights.layers[run.subgraph.layer].layout;
+        let (station, group) = self.devices.streamer(dense, layout)?;
+        let missed = partition.missed(self.weights.experts);
+        let misses = Misses {
+            tokens: missed.iter().map(|it| it.0).collect(),
+            expert_bytes: self.weights.layouts[layout].expert_bytes(),
+            input_bytes: run.subgraph.input.bytes(),
+            row_bytes: run.output_width() * size_of::<f32>(),
+        };
+        let costs = &self.devices.stations[station].stream.as_ref()?.costs;
+        let share = match self.streaming {
+            Streaming::Measured => costs.host_share(&misses, 2 * group),
+            Streaming::Always => 0,
+        };
+        partition.stream(&missed[share..], self.weights.experts);
+        Some(Division {
+            station,
+            misses,
+            share,
+        })
+    }
+
+    /// Runs all shares at the same time. Rows that are not made on the dense device end up in the
+    /// results of their queues.
+    fn compute(
+        &mut self,
+        run: &SubgraphRun,
+        dense: Option<usize>,
+        partition: Partition,
+        streamer: Option<usize>,
+        input: &mut Vec<f32>,
+    ) -> Result<Times> {
         let Partition {
             resident,
             streamed,
             mut host,
-        } = self.partition(subgraph.layer, &ids, is_prefill);
-        if !self.pins.is_frozen() {
-            self.heat.record(subgraph.layer, &ids, routing.used);
+        } = partition;
+        let streamed = streamer
+            .filter(|_| !streamed.is_empty())
+            .zip(Some(streamed));
+        let (weights, devices) = (&self.weights, &mut self.devices);
+        let mut stations = resident.iter().map(|it| devices.buffers[it.0].0);
+        let via_host = stations.any(|it| Some(it) != dense)
+            || streamed.as_ref().is_some_and(|it| Some(it.0) != dense);
+        let read = |to: &mut Vec<f32>| {
+            let (start, tensor) = (Instant::now(), run.subgraph.input);
+            // A decode step on a device has fetched it with the ids.
+            if run.is_prefill || dense.is_none() {
+                tensor.read(room_for(tensor, to));
+            }
+            start.elapsed()
+        };
+        // The dense device need not wait until the host has its copy.
+        let (mut late, mut times) = (Vec::new(), Times::default());
+        match via_host || !run.is_prefill {
+            true => times.fetch = read(input),
+            false => late = std::mem::take(input),
         }
-        if let Some(trace) = &mut self.trace {
-            trace.push((subgraph.layer, ids));
-        }
-        if dense.is_none() && host.len() == routing.entries() {
+        let run = &SubgraphRun { input, ..*run };
+
+        let mut on_host = || {
+            if host.is_empty() {
+                return Ok(());
+            }
+            let mut run = *run;
+            if run.input.is_empty() {
+                times.fetch = read(&mut late);
+                run.input = &late;
+            }
             let start = Instant::now();
-            // SAFETY: without a dense device both lie on the host, and ggml's scheduler leaves them
-            // to us. They may overlap, but `run_fused` lets the input go before it takes the output.
-            let (input, output) = unsafe {
-                (
-                    || subgraph.input.host_bytes(),
-                    || subgraph.output.host_bytes_mut(),
-                )
-            };
-            if !self.run_fused(subgraph, &host, input, output) {
-                self.host.compute(graph)?;
-            }
-            self.record_host_time(subgraph, is_prefill, host.len(), start);
-            return Ok(());
-        }
-
-        let (mut local, mut remote): (Vec<_>, Vec<_>) =
-            (resident.into_iter()).partition(|(buffer, _)| Some(self.buffers[*buffer].0) == dense);
-        let streams_locally = self.stream.as_ref().map(|stream| stream.queue) == dense;
-        let via_host = (remote.iter().flat_map(|(_, assignments)| assignments))
-            .chain(if streams_locally { &[] } else { &streamed[..] })
-            .chain(&host);
-        let mut rows_via_host: Vec<usize> = via_host.map(|it| it.row).collect();
-        rows_via_host.sort_unstable();
-        if !rows_via_host.is_empty() {
-            self.fetch(subgraph.input, dense, &mut workspace.input);
-            let values = subgraph.output.bytes() / size_of::<f32>();
-            workspace.results.resize(values, 0.0);
-        }
-        let programs = &mut workspace.programs;
-        let known = programs.iter().position(|it| *it == subgraph.program);
-        let program = known.unwrap_or_else(|| {
-            programs.push(subgraph.program.clone());
-            programs.len() - 1
-        });
-        let run = &mut SubgraphRun {
-            subgraph,
-            program,
-            routing,
-            is_prefill,
-            input: cast_slice(&workspace.input),
-            results: cast_slice_mut(&mut workspace.results),
+            let outcome = self.host.compute(&run, weights, &mut host);
+            times.host = start.elapsed();
+            outcome
         };
-
-        // A batch in place writes every row, so only one may, and it must come first.
-        for (index, (buffer, assignments)) in local.iter_mut().enumerate() {
-            let (queue, buffer) = &self.buffers[*buffer];
-            start_local(
-                &mut self.queues[*queue],
-                run,
-                buffer,
-                assignments,
-                index == 0,
-            )?;
-        }
-        for (buffer, assignments) in &mut remote {
-            let (queue, buffer) = &self.buffers[*buffer];
-            let queue = &mut self.queues[*queue];
-            start_via_host(queue, run, &buffer.tensors, Some(buffer.slots), assignments)?;
-        }
-        self.stream(run, &streamed, streams_locally)?;
-        if !host.is_empty() {
-            let start = Instant::now();
-            if !self.run_fused(subgraph, &host, || run.input, || &mut *run.results) {
-                // Padding would cost the host as much as real experts, and one token needs none.
-                let slots = Some(self.weights.experts).filter(|_| routing.tokens == 1);
-                let tensors = &self.weights.layers[subgraph.layer].tensors;
-                start_via_host(&mut self.host, run, tensors, slots, &mut host)?;
-                self.host.collect(run);
-            }
-            self.record_host_time(subgraph, is_prefill, host.len(), start);
-        }
-        self.queues.iter_mut().for_each(|queue| queue.collect(run));
-
-        match dense {
-            Some(dense) => self.queues[dense].write_results(run, &rows_via_host)?,
-            None => subgraph.output.write(0, run.results),
-        }
-        Ok(())
-    }
-
-    /// Computes `assignments`, which are in the order of their rows, on berth's fused kernel. False
-    /// if that cannot run this layer.
-    fn run_fused<'m>(
-        &mut self,
-        subgraph: &ExpertSubgraph,
-        assignments: &[Assignment],
-        input: impl FnOnce() -> &'m [u8],
-        output: impl FnOnce() -> &'m mut [u8],
-    ) -> bool {
-        let Some((kernels, fused)) = self.kernels.as_mut().zip(subgraph.fused.as_ref()) else {
-            return false;
+        let (mut started, start) = (Ok(()), Instant::now());
+        let on_devices = || {
+            started = devices.start(run, dense, weights, resident, streamed);
+            times.stream = start.elapsed();
         };
-        let (layer, rows_per_input) = (fused.layer(), subgraph.rows_per_input());
-        let rows = assignments.iter().map(|it| (it.row, it.slot));
-        kernels.take_input(&layer, cast_slice(input()));
-        kernels.run(&layer, rows, rows_per_input, cast_slice_mut(output()));
-        true
-    }
-
-    fn fetch<T: Pod>(&mut self, tensor: Tensor, dense: Option<usize>, to: &mut Vec<T>) {
-        to.resize(tensor.bytes() / size_of::<T>(), T::zeroed());
-        match dense {
-            Some(dense) => self.queues[dense].fetch(tensor, cast_slice_mut(to)),
-            None => tensor.read(cast_slice_mut(to)),
-        }
-    }
-
-    /// The ids, token after token. The engine's are a view with gaps between the tokens.
-    fn read_ids(
-        &self,
-        subgraph: &ExpertSubgraph,
-        routing: RoutingShape,
-        raw: &[i32],
-    ) -> Result<Vec<usize>> {
-        let layer = self.weights.layers[subgraph.layer].number;
-        let (experts, ids) = (self.weights.experts, subgraph.ids);
-        let read = |entry: usize| {
-            let at = entry / routing.used * ids.stride(1) + entry % routing.used * ids.stride(0);
-            let id = raw[at / size_of::<i32>()];
-            let valid = usize::try_from(id).ok().filter(|&id| id < experts);
-            valid.ok_or(Error::BadExpert { layer, id, experts })
-        };
-        (0..routing.entries()).map(read).collect()
-    }
-
-    fn partition(&mut self, layer: usize, ids: &[usize], is_prefill: bool) -> Partition {
-        let mut partition = Partition::default();
-        let Partition {
-            resident,
-            streamed,
-            host,
-        } = &mut partition;
-        for (row, &id) in ids.iter().enumerate() {
-            let expert = layer * self.weights.experts + id;
-            let hot = self.residency.cache.find(expert);
-            self.counts.uses += 1;
-            self.counts.hits += u64::from(hot.is_some());
-            match hot.or(self.residency.cold[expert]) {
-                Some((buffer, slot)) => match resident.iter_mut().find(|it| it.0 == buffer) {
-                    Some((_, assignments)) => assignments.push(Assignment { row, slot }),
-                    None => resident.push((buffer, vec![Assignment { row, slot }])),
-                },
-                None => host.push(Assignment { row, slot: id }),
+        // Starting a decode step's batches takes less time than waking a thread.
+        let computed = match run.is_prefill {
+            true => self.helper.in_place_scope(|scope| {
+                scope.spawn(|_| on_devices());
+                on_host()
+            }),
+            false => {
+                on_devices();
+                on_host()
             }
+        };
+        started.and(computed)?;
+        self.devices.queues().for_each(|queue| queue.collect(run));
+        if input.is_empty() {
+            *input = late;
         }
-        // A choice that rests on timing would keep a frozen model from repeating its output.
-        if (is_prefill && !self.pins.is_frozen())
-            && let Some(stream) = &self.stream
-            && let Some([buffer, _]) = stream.buffers(self.weights.layers[layer].layout)
-        {
-            let mut missed = std::mem::take(host);
-            missed.sort_by_key(|it| it.slot);
-            for (earlier, uses) in missed.chunk_by(|a, b| a.slot == b.slot).enumerate() {
-                match stream
-                    .costs
-                    .favour_stream(uses.len(), earlier, buffer.slots)
-                {
-                    true => streamed.extend(uses),
-                    false => host.extend(uses),
+        Ok(times)
+    }
+
+    /// Writes the queues' results into the output.
+    fn merge(&mut self, run: &SubgraphRun, dense: Option<usize>) -> Result<()> {
+        for from in (0..self.devices.stations.len()).map(Some).chain([None]) {
+            let mut results = std::mem::take(&mut self.queue_of(from).results);
+            match dense {
+                Some(_) => self.dense_queue(dense).write_results(run, &results)?,
+                None => {
+                    // SAFETY: without a dense device it lies on the host, and is ours to write.
+                    let output = unsafe { run.subgraph.output.host_bytes_mut() };
+                    results.copy_to(cast_slice_mut(output), run.output_width());
                 }
             }
-            host.sort_unstable_by_key(|it| it.row);
+            results.rows.clear();
+            self.queue_of(from).results = results;
         }
-        partition
-    }
-
-    fn record_host_time(
-        &mut self,
-        subgraph: &ExpertSubgraph,
-        is_prefill: bool,
-        uses: usize,
-        start: Instant,
-    ) {
-        if let Some(stream) = self.stream.as_mut().filter(|_| is_prefill) {
-            let layout = &self.weights.layouts[self.weights.layers[subgraph.layer].layout];
-            (stream.costs).record_host(start.elapsed(), uses, layout.expert_bytes());
-        }
-    }
-
-    /// `streamed` is sorted by expert. `is_local` if the stream goes to the dense device.
-    fn stream(
-        &mut self,
-        run: &mut SubgraphRun,
-        streamed: &[Assignment],
-        is_local: bool,
-    ) -> Result<()> {
-        let Some(stream) = self.stream.as_mut().filter(|_| !streamed.is_empty()) else {
-            return Ok(());
-        };
-        let (layer, queue) = (run.subgraph.layer, &mut self.queues[stream.queue]);
-        let (layout, first) = (
-            self.weights.layers[layer].layout,
-            layer * self.weights.experts,
-        );
-        queue.wait();
-        stream.switch_to(layout);
-        let buffers = stream.buffers(layout).expect("`partition` checked");
-
-        let start = Instant::now();
-        let experts: Vec<&[Assignment]> = streamed.chunk_by(|a, b| a.slot == b.slot).collect();
-        for (group, buffer) in experts.chunks(buffers[0].slots).zip(buffers.iter().cycle()) {
-            let slots = || group.iter().enumerate();
-            self.pins.stream(StreamUpload {
-                experts: Vec::from_iter(slots().map(|(slot, uses)| (first + uses[0].slot, slot))),
-                slot_tensors: buffer.tensors.clone(),
-                backend: stream.copier.clone(),
-            })?;
-            // The other buffer's batch ran during that upload, and must end before the next one.
-            queue.wait();
-            let mut assignments: Vec<Assignment> = slots()
-                .flat_map(|(slot, uses)| uses.iter().map(move |&it| Assignment { slot, ..it }))
-                .collect();
-            match is_local {
-                true => start_local(queue, run, buffer, &mut assignments, false)?,
-                false => start_via_host(queue, run, &buffer.tensors, None, &mut assignments)?,
-            }
-        }
-        queue.wait();
-        let bytes = self.weights.layouts[layout].expert_bytes();
-        (stream.costs).record_stream(start.elapsed(), experts.len(), bytes);
-        self.traffic[layer].streamed += experts.len() as u64;
         Ok(())
     }
+
+    fn queue_of(&mut self, station: Option<usize>) -> &mut DeviceQueue {
+        station.map_or(&mut self.host.queue, |it| {
+            &mut self.devices.stations[it].queue
+        })
+    }
+
+    fn legs<'r>(&mut self, pieces: &'r [Piece], dense: Option<usize>) -> Option<Vec<Leg<'r>>> {
+        let (station, _) = self.relay.filter(|it| Some(it.0) == dense)?;
+        let (queue, buffers) = (
+            &mut self.devices.stations[station].queue,
+            &self.devices.buffers,
+        );
+        Relay::legs(pieces, self.reads_prompt, queue, &self.residency, buffers)
+    }
+
+    fn run_relayed(&mut self, pieces: &[Piece], legs: &[Leg]) -> Result<()> {
+        let (station, relay) = self.relay.expect("it gave the legs");
+        let (weights, residency, devices) = (&self.weights, &self.residency, &mut self.devices);
+        let backend = devices.stations[station].queue.backend.clone();
+        let (mut launched, ended) = (Ok(()), OnceLock::new());
+        let served = self.helper.in_place_scope(|scope| {
+            scope.spawn(|_| {
+                let devices = &mut *devices;
+                let queue = &mut devices.stations[station].queue;
+                launched = relay.launch(pieces, legs, queue, residency, &devices.buffers);
+                ended.get_or_init(|| launched.is_ok());
+            });
+            let served = legs.iter().try_for_each(|leg| {
+                let (run, posted) = (&leg.run, relay.wait(leg, &backend, &ended)?);
+                let ids = read_ids(run, weights, posted, run.routing.used)?;
+                leg.serve(&ids, residency, |run, missed, output| {
+                    self.host.compute(run, weights, missed)?;
+                    self.host.queue.results.copy_to(output, run.output_width());
+                    self.host.queue.results.rows.clear();
+                    Ok(())
+                })?;
+                let first = run.subgraph.layer * weights.experts;
+                (self.uses).record(run, ids, |id| residency.cache.find(first + id).is_some());
+                berth_ggml::note_progress();
+                Ok(())
+            });
+            // After a failure the card has to get through its queue all the same.
+            legs.iter().for_each(Leg::answer);
+            served
+        });
+        for piece in pieces {
+            if let Piece::Experts(piece) = piece {
+                count(&mut self.traffic, piece).relayed += 1;
+            }
+        }
+        launched.and(served)
+    }
 }
 
-/// On the dense device, which has the subgraph's input and output.
-fn start_local(
-    queue: &mut DeviceQueue,
-    run: &SubgraphRun,
-    buffer: &SlotBuffer,
-    assignments: &mut [Assignment],
-    may_write_all: bool,
-) -> Result<()> {
-    let (routing, capacity) = (run.routing, queue.capacity(&run.subgraph.program)?);
-    // In a prefill, padding for the misses would cost more than picking out the hits.
-    if (may_write_all && routing.entries() <= capacity)
-        && (!run.is_prefill || assignments.len() == routing.entries())
-        && let Some(batch) = ExpertBatch::in_place(assignments, routing, buffer.slots)
-    {
-        return queue.start_local(run, &buffer.tensors, &batch);
-    }
-    split(assignments, capacity)
-        .try_for_each(|group| queue.start_local(run, &buffer.tensors, &ExpertBatch::list(group)))
+/// How a prefill's misses were divided.
+struct Division {
+    station: usize,
+    misses: Misses,
+    /// The experts that the host kept.
+    share: usize,
 }
 
-/// Given the count of `slots` in `weights`, a decode step keeps its tokens, and pads with other slots.
-fn start_via_host(
-    queue: &mut DeviceQueue,
-    run: &mut SubgraphRun,
-    weights: &[Tensor],
-    slots: Option<usize>,
-    assignments: &mut [Assignment],
-) -> Result<()> {
-    let capacity = queue.capacity(&run.subgraph.program)?;
-    if let Some(slots) = slots.filter(|_| !run.is_prefill)
-        && let Some(batch) = ExpertBatch::compact(assignments, run.routing, slots)
-        && batch.routing.entries() <= capacity
-    {
-        return queue.start_via_host(run, weights, batch);
-    }
-    split(assignments, capacity)
-        .try_for_each(|group| queue.start_via_host(run, weights, ExpertBatch::list(group)))
+fn count<'t>(layers: &'t mut [Traffic], piece: &ExpertPiece) -> &'t mut Traffic {
+    let traffic = &mut layers[piece.subgraph.layer];
+    traffic.subgraphs += 1;
+    traffic.overlapped += u64::from(piece.meanwhile.is_some());
+    traffic.scratch_per_use = piece.subgraph.program.scratch_per_assignment() as u64;
+    traffic
 }

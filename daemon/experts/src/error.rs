@@ -10,6 +10,14 @@ pub enum Error {
         "device {device:?} cannot run {operation} for this model's experts; take it out of `hot` and `cold`"
     )]
     Unsupported { device: String, operation: String },
+    #[error(
+        "device {device:?} computed the experts of layer {layer} wrongly for {step}, so its answers would be wrong. Check its driver and its plug-in, or take it out of the policy"
+    )]
+    Miscomputed {
+        device: String,
+        layer: u32,
+        step: &'static str,
+    },
     #[error("the model has no executor to run its experts")]
     NotStarted,
     #[error("device {0:?} failed to run its experts")]

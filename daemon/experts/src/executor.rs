@@ -1,8 +1,8 @@
 //! Sets the executor up for a loaded model, and updates its cache between steps.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -10,22 +10,29 @@ use berth_api::CacheCounts;
 use berth_ggml::{Backend, Device, Model, Tensor};
 use berth_kernels::Kernels;
 use berth_pin::{Backing, CudaRegistry, PinSetup, Pins};
+use berth_plan::MAX_SCRATCH;
 use berth_scheduler::StepKind;
 
-use crate::Result;
 use crate::adapter::Adapters;
 use crate::allocation::{Allocation, ExpertBytes, PlacedDevice, SlotBufferSpec};
 use crate::cache::Upload;
-use crate::device_queue::{DeviceQueue, Traffic};
+use crate::costs::Streaming;
+use crate::device_queue::DeviceQueue;
+use crate::devices::{Devices, Station};
 use crate::dispatch::Dispatcher;
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
+use crate::host_share::Host;
+use crate::partition::Uses;
 use crate::pin_thread::{Message, PinControl, PinInbox, PinThread, set_pin_order};
+use crate::relay::Relay;
 use crate::slot_buffer::SlotBuffer;
-use crate::stream::{Stream, Streaming};
+use crate::slot_table::SlotTable;
+use crate::traffic::Traffic;
 use crate::weights::{self, ExpertLayout, ExpertWeights};
+use crate::{Error, Result, self_check};
 
-/// How often the pins and the saved heat catch up while a model is busy.
+/// How often the saved heat catches up while a model is busy.
 const SEND_HEAT_EVERY: Duration = Duration::from_secs(2);
 
 pub struct ExecutorOptions<'p> {
@@ -36,8 +43,9 @@ pub struct ExecutorOptions<'p> {
     /// How many experts a token uses in each layer.
     pub experts_used: u32,
     pub backing: Backing,
-    /// What the engine has page-locked by itself.
+    /// What the engine and the mailboxes page-lock by themselves.
     pub engine_pins: u64,
+    pub pinnable_experts: Option<u64>,
     pub pin_inbox: PinInbox,
     pub heat_file: Option<PathBuf>,
 }
@@ -56,8 +64,8 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Fills the devices. The experts are then pinned in the background, as far as the lease allows.
-    /// `progress` gets the fraction done, from 0 to 1.
+    /// Fills the devices and checks their results. The experts are then pinned in the background, as
+    /// far as the lease allows. The model has to have a context. `progress` gets the fraction done, from 0 to 1.
     pub fn start(
         adapters: Adapters,
         model: &Arc<Model>,
@@ -67,7 +75,7 @@ impl Executor {
         let (shared, devices) = (adapters.0, &options.devices);
         // A second would free the slots that the first one's pin thread writes to.
         assert!(shared.state().dispatcher.is_none(), "one executor a model");
-        let weights = ExpertWeights::find(model, shared.weights_type)?;
+        let weights = adapters.weights().clone();
         let numbers: Vec<u32> = weights.layers.iter().map(|layer| layer.number).collect();
         let (heat_file, heat) = match options.heat_file.as_ref().filter(|_| !numbers.is_empty()) {
             Some(path) => {
@@ -79,18 +87,26 @@ impl Executor {
         let allocation =
             Allocation::new(&weights, devices, |it| adapters.0.dense_device(it), &heat)?;
 
-        let queue = |&(placed, device): &PlacedDevice| {
-            DeviceQueue::new(
-                &placed.name,
-                device,
-                shared.backend(device)?,
-                placed.scratch,
-            )
+        let station = |&(placed, device): &PlacedDevice| match placed
+            .serves_executor()
+            .then(|| adapters.refusal(device))
+            .flatten()
+        {
+            Some(operation) => Err(Error::Unsupported {
+                device: placed.name.clone(),
+                operation,
+            }),
+            None => Station::new(placed, device, shared.backend(device)?, &weights),
         };
-        let queues = devices.iter().map(queue).collect::<Result<_>>()?;
+        let stations: Vec<Station> = devices.iter().map(station).collect::<Result<_>>()?;
         let cpu = Device::cpu()?;
-        let all_threads = Arc::new(Backend::new(cpu, options.threads)?);
-        let host = DeviceQueue::new("host", cpu, all_threads, options.host_scratch)?;
+        let on_host = |threads, scratch| {
+            DeviceQueue::new("host", cpu, Backend::new(cpu, threads)?.into(), scratch, 0)
+        };
+        let (queue, one_thread) = (
+            on_host(options.threads, options.host_scratch.min(MAX_SCRATCH))?,
+            on_host(1, 0)?,
+        );
         let kernels = (shared.instructions).map(|set| Kernels::new(set, options.threads as usize));
         let mut buffers = Vec::new();
         for spec in &allocation.buffers {
@@ -98,14 +114,15 @@ impl Executor {
             let buffer = SlotBuffer::allocate(layout, spec.slots, device.buffer_type())?;
             buffers.push((spec.device, buffer));
         }
-        let stream = (devices.iter().enumerate())
-            .find(|(_, (placed, _))| placed.stream > 0)
-            .map(|(index, &(placed, device))| Stream::new(&weights, index, device, placed.stream))
-            .transpose()?;
+        let holder = buffers.first().map(|it| it.0).filter(|&first| {
+            allocation.hot_buffers == buffers.len() && buffers.iter().all(|it| it.0 == first)
+        });
+        let relay = (holder.filter(|&it| devices[it].0.dense_layers > 0))
+            .and_then(|it| Some((it, Relay::of(devices[it].1)?)));
         let sizes = buffers.iter().map(|(_, buffer)| buffer.bytes());
         let expert_bytes = allocation.expert_bytes(&weights, devices.len(), sizes);
 
-        let uploads = allocation.hot_buffers > 0 || stream.is_some();
+        let uploads = allocation.hot_buffers > 0 || stations.iter().any(|it| it.stream.is_some());
         // SAFETY: the pin thread ends before the executor lets go of the model.
         let mut pins = unsafe { new_pins(&weights, &options, uploads) }?;
         let live = options.pin_inbox.live;
@@ -133,35 +150,50 @@ impl Executor {
         }
         set_pin_order(&mut pins, &weights, &heat, &residency.on_device());
 
+        let pins = Arc::new(Mutex::new(pins));
+        let slot_tensors = buffers.iter().map(|(_, it)| it.tensors.clone()).collect();
+        let helper = rayon_core::ThreadPoolBuilder::new().thread_name(|_| "devices".into());
+        let mut dispatcher = Dispatcher {
+            traffic: vec![Traffic::default(); weights.layers.len()],
+            weights: weights.clone(),
+            host: Host { queue, kernels },
+            one_thread,
+            devices: Devices {
+                stations,
+                buffers,
+                pins: pins.clone(),
+            },
+            relay,
+            helper: helper
+                .num_threads(1)
+                .build()
+                .expect("the system has room for a thread"),
+            residency,
+            uses: Uses {
+                heat,
+                counts: CacheCounts::default(),
+                trace: None,
+                is_frozen: false,
+            },
+            streaming: Streaming::default(),
+            reads_prompt: false,
+            copies: Default::default(),
+        };
+        self_check::run(&mut dispatcher, &shared.programs())?;
+        shared.state().dispatcher = Some(dispatcher);
+
         let control = options.pin_inbox.control.clone();
         let (send_uploaded, uploaded) = mpsc::channel();
         let mut thread = PinThread {
             pins,
             inbox: options.pin_inbox,
-            weights: weights.clone(),
-            slot_tensors: buffers.iter().map(|(_, it)| it.tensors.clone()).collect(),
+            weights,
+            slot_tensors,
             uploaded: send_uploaded,
             heat_file,
             published: None,
         };
         thread.publish();
-        shared.state().dispatcher = Some(Dispatcher {
-            traffic: vec![Traffic::default(); weights.layers.len()],
-            weights,
-            _one_thread: shared.backend(cpu)?,
-            host,
-            queues,
-            buffers,
-            stream,
-            kernels,
-            residency,
-            heat,
-            pins: control.clone(),
-            step_kind: StepKind::default(),
-            counts: CacheCounts::default(),
-            trace: None,
-            workspace: Default::default(),
-        });
         let builder = std::thread::Builder::new().name("pins".into());
         let thread = builder.spawn(|| thread.run());
         Ok(Self {
@@ -189,23 +221,37 @@ impl Executor {
     ) -> Result<()> {
         self.pins.set_busy(true);
         let uses_before = self.with(|dispatcher| {
-            dispatcher.step_kind = kind;
-            dispatcher.counts.uses
+            dispatcher.reads_prompt = kind == StepKind::Prefill;
+            dispatcher.uses.is_frozen = self.pins.is_frozen();
+            dispatcher.uses.counts.uses
         });
         // The engine hears of a fault here only as a failed step.
         run().map_err(|error| self.adapters.0.state().error.take().unwrap_or(error.into()))?;
 
         self.with(|dispatcher| {
-            let (cache, counts) = (&mut dispatcher.residency.cache, &mut dispatcher.counts);
+            dispatcher.devices.queues().for_each(DeviceQueue::settle);
+            let (cache, Uses { counts, heat, .. }) =
+                (&mut dispatcher.residency.cache, &mut dispatcher.uses);
+            let mut has_changed = false;
             for (upload, is_whole) in self.uploaded.try_iter() {
                 cache.finish(upload, is_whole);
                 counts.uploads += u64::from(is_whole);
+                has_changed = true;
             }
             if !self.pins.is_frozen() && self.has_cache() {
-                for upload in cache.replace(&dispatcher.heat.scores(), counts.uses - uses_before) {
+                for upload in cache.replace(&heat.scores(), counts.uses - uses_before) {
                     self.pins.send(Message::Upload(upload));
+                    has_changed = true;
                 }
             }
+            let stations = dispatcher
+                .devices
+                .stations
+                .iter_mut()
+                .filter(|_| has_changed);
+            stations
+                .filter_map(|it| it.table.as_mut())
+                .for_each(SlotTable::outdate);
         });
         if self.heat_sent.0.elapsed() >= SEND_HEAT_EVERY {
             self.send_heat();
@@ -213,7 +259,7 @@ impl Executor {
         Ok(())
     }
 
-    /// No step is due. The pins and the saved heat catch up at once, and at full speed.
+    /// No step is due. The pins and the saved heat catch up.
     pub fn idle(&mut self) {
         self.pins.set_busy(false);
         self.send_heat();
@@ -223,7 +269,8 @@ impl Executor {
         let uses = self.counts().uses;
         if std::mem::replace(&mut self.heat_sent.1, uses) != uses && !self.pins.is_frozen() {
             self.heat_sent.0 = Instant::now();
-            let message = self.with(|it| Message::Heat(it.heat.clone(), it.residency.on_device()));
+            let message =
+                self.with(|it| Message::Heat(it.uses.heat.clone(), it.residency.on_device()));
             self.pins.send(message);
         }
     }
@@ -237,11 +284,11 @@ impl Executor {
     }
 
     pub fn counts(&self) -> CacheCounts {
-        self.with(|dispatcher| dispatcher.counts)
+        self.with(|dispatcher| dispatcher.uses.counts)
     }
 
     pub fn set_streaming(&self, mode: Streaming) {
-        self.with(|it| it.stream.as_mut().map(|stream| stream.costs.mode = mode));
+        self.with(|it| it.streaming = mode);
     }
 
     /// For each layer that the executor owns, since the last call.
@@ -252,7 +299,13 @@ impl Executor {
     /// Each subgraph's layer and its tokens' experts, since the last call. The first call starts
     /// the recording, which is for comparing cache policies.
     pub fn take_trace(&self) -> Vec<(usize, Vec<usize>)> {
-        self.with(|dispatcher| dispatcher.trace.replace(Vec::new()).unwrap_or_default())
+        self.with(|dispatcher| {
+            dispatcher
+                .uses
+                .trace
+                .replace(Vec::new())
+                .unwrap_or_default()
+        })
     }
 }
 
@@ -285,6 +338,7 @@ unsafe fn new_pins(
         experts: tensors.copied().map(Tensor::addresses).collect(),
         backing: options.backing,
         engine: options.engine_pins,
+        most_experts: options.pinnable_experts,
         uploads: uploads.then_some(per_token),
         cuda: cuda.transpose()?,
     };
@@ -293,10 +347,10 @@ unsafe fn new_pins(
 }
 
 /// What an executor would hold, for a model that may itself be a dry run. Allocates nothing.
-pub fn dry_run(adapters: Adapters, model: &Model, devices: &[PlacedDevice]) -> Result<ExpertBytes> {
-    let weights = ExpertWeights::find(model, adapters.weights_type())?;
+pub fn dry_run(adapters: Adapters, devices: &[PlacedDevice]) -> Result<ExpertBytes> {
+    let weights = adapters.weights();
     let heat = Heat::new(weights.layers.len(), weights.experts);
-    let allocation = Allocation::new(&weights, devices, |it| adapters.0.dense_device(it), &heat)?;
+    let allocation = Allocation::new(weights, devices, |it| adapters.0.dense_device(it), &heat)?;
     let size = |it: &SlotBufferSpec| (it.slots * weights.layouts[it.layout].expert_bytes()) as u64;
-    Ok(allocation.expert_bytes(&weights, devices.len(), allocation.buffers.iter().map(size)))
+    Ok(allocation.expert_bytes(weights, devices.len(), allocation.buffers.iter().map(size)))
 }

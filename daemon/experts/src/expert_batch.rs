@@ -53,14 +53,36 @@ impl ExpertBatch {
         }
     }
 
-    /// Each assignment in its own entry of the subgraph's ids, so that the result is its output.
-    pub(crate) fn in_place(
-        assignments: &[Assignment],
-        full: RoutingShape,
-        buffer_slots: usize,
-    ) -> Option<Self> {
-        let entries = assignments.iter().map(|&it| (it.row, it));
-        Self::padded(entries, full, buffer_slots)
+    /// Assignments, sorted by slot, in as many columns as leaves no slot twice in a row. CUDA sorts
+    /// a list one entry at a time, but these counts of columns a warp at a time, and it launches
+    /// blocks by the count of rows. At most the last entry is padding, in `spare`.
+    fn packed(assignments: &[Assignment], spare: usize, capacity: usize) -> Self {
+        let of_each = assignments.chunk_by(|a, b| a.slot == b.slot);
+        let (count, busiest) = (
+            assignments.len(),
+            of_each.map(<[_]>::len).max().unwrap_or(0),
+        );
+        let shapes = [16, 10, 8, 6, 4, 2].map(|used| RoutingShape {
+            used,
+            tokens: count.div_ceil(used),
+        });
+        let fits =
+            |it: &RoutingShape| it.entries() <= capacity.min(count + 1) && it.tokens >= busiest;
+        let Some(routing) = shapes.into_iter().find(fits) else {
+            return Self::list(assignments);
+        };
+        let entries = (0..routing.entries()).map(|entry| {
+            assignments.get(entry % routing.used * routing.tokens + entry / routing.used)
+        });
+        Self {
+            routing,
+            slots: entries
+                .clone()
+                .map(|it| it.map_or(spare, |it| it.slot))
+                .collect(),
+            rows: entries.map(|it| it.map(|it| it.row)).collect(),
+            keeps_tokens: false,
+        }
     }
 
     /// The subgraph's tokens, with no more columns than the busiest of them needs.
@@ -125,6 +147,51 @@ impl ExpertBatch {
     }
 }
 
+/// Experts that a prefill brings into one small slot buffer together.
+#[derive(Debug, Default)]
+pub(crate) struct Group {
+    /// For each of that buffer's first slots, the slot that it is filled from.
+    pub sources: Vec<usize>,
+    /// Sorted by their slots in that buffer.
+    assignments: Vec<Assignment>,
+}
+
+impl Group {
+    /// They pad with the slot after the group's last.
+    pub(crate) fn batches(&self, capacity: usize) -> impl Iterator<Item = ExpertBatch> {
+        (self.assignments.chunks(capacity))
+            .map(move |part| ExpertBatch::packed(part, self.sources.len(), capacity))
+    }
+}
+
+/// Groups of at most `experts`, and of at most `capacity` assignments unless one expert has more.
+/// The busiest come first, so a group's experts have about as many tokens each.
+pub(crate) fn groups(
+    mut assignments: Vec<Assignment>,
+    experts: usize,
+    capacity: usize,
+) -> Vec<Group> {
+    assignments.sort_by_key(|assignment| assignment.slot);
+    let mut of_each = Vec::from_iter(assignments.chunk_by(|a, b| a.slot == b.slot));
+    of_each.sort_by_key(|uses| std::cmp::Reverse(uses.len()));
+    let mut groups: Vec<Group> = Vec::new();
+    for uses in of_each {
+        let is_full = |it: &Group| {
+            it.sources.len() == experts || it.assignments.len() + uses.len() > capacity
+        };
+        if groups.last().is_none_or(is_full) {
+            groups.push(Group::default());
+        }
+        let group = groups.last_mut().expect("one was pushed");
+        let slot = group.sources.len();
+        group.sources.push(uses[0].slot);
+        group
+            .assignments
+            .extend(uses.iter().map(|&it| Assignment { slot, ..it }));
+    }
+    groups
+}
+
 /// Sorts assignments by expert and cuts them into groups of at most `capacity`. Those of one expert
 /// stay together where they can, since kernels are chosen by their number.
 pub(crate) fn split(
@@ -148,6 +215,11 @@ pub(crate) fn split(
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
     use super::*;
 
     fn assignments(list: &[(usize, usize)]) -> Vec<Assignment> {
@@ -162,17 +234,52 @@ mod tests {
             assignments(&[(1, 0), (3, 2), (5, 0)]),
             RoutingShape { used: 3, tokens: 2 },
         );
-        let batch = ExpertBatch::in_place(&assigned, full, 5).unwrap();
-        assert_eq!(batch.slots, [1, 0, 3, 2, 1, 0]);
-        assert_eq!(batch.rows, [None, Some(1), None, Some(3), None, Some(5)]);
-        assert_eq!(ExpertBatch::in_place(&assigned, full, 3), None);
-
+        assert_eq!(ExpertBatch::compact(&assigned[..1], full, 1), None);
         let batch = ExpertBatch::compact(&assigned, full, 3).unwrap();
         assert_eq!(
             (batch.routing, batch.slots),
             (RoutingShape { used: 2, tokens: 2 }, vec![0, 1, 2, 0])
         );
         assert_eq!(batch.rows, [Some(1), None, Some(3), Some(5)]);
+    }
+
+    #[test]
+    fn groups_hold_every_assignment_once_and_no_slot_twice_in_a_row() {
+        let (mut random, mut padded) = (SmallRng::seed_from_u64(3), 0);
+        for _ in 0..300 {
+            let (experts, capacity) = (random.random_range(1..20), random.random_range(1..400));
+            let slot = |row| Assignment {
+                row,
+                slot: random.random_range(0..8) * random.random_range(0..8),
+            };
+            let all = Vec::from_iter((0..500).map(slot));
+            let mut found = Vec::new();
+            for group in groups(all.clone(), experts, capacity) {
+                assert!(group.sources.len() <= experts);
+                for ExpertBatch {
+                    routing,
+                    slots,
+                    rows,
+                    ..
+                } in group.batches(capacity)
+                {
+                    assert!(
+                        routing.entries() <= capacity && !rows[..rows.len() - 1].contains(&None)
+                    );
+                    for token in slots.chunks(routing.used) {
+                        assert_eq!(BTreeSet::from_iter(token).len(), token.len());
+                    }
+                    for (slot, row) in slots.into_iter().zip(rows) {
+                        assert_eq!(row.is_none(), slot == group.sources.len());
+                        padded += usize::from(row.is_none());
+                        found.extend(row.map(|row| (row, group.sources[slot])));
+                    }
+                }
+            }
+            found.sort_unstable();
+            assert_eq!(assignments(&found), all);
+        }
+        assert!(padded > 100);
     }
 
     #[test]

@@ -1,28 +1,25 @@
-//! The one owner of the pins: a thread that locks memory, uploads experts and saves heat. It takes
+//! A thread that locks memory, uploads experts into the cache and saves heat. It takes
 //! messages and publishes its figures, so no decode step waits for a disk or an upload.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use berth_ggml::{Backend, Tensor};
+use berth_ggml::Tensor;
 use berth_pin::Pins;
 use berth_protocol::{LiveSettings, PinStats, WorkerEvent};
 
 use crate::cache::Upload;
 use crate::heat::Heat;
 use crate::heat_file::HeatFile;
+use crate::slot_buffer;
 use crate::weights::ExpertWeights;
-use crate::{Error, Result, slot_buffer};
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 /// How long memory is pinned at a stretch.
 const PIN_BURST: Duration = Duration::from_millis(1);
-/// Between two bursts while steps run. Their threads have a core each, and all wait for one that
-/// loses it.
-const BUSY_PAUSE: Duration = Duration::from_millis(50);
 /// How long the figures may lag, and the end of the steps go unnoticed.
 const POLL: Duration = Duration::from_millis(200);
 
@@ -32,16 +29,7 @@ pub(crate) enum Message {
     Heat(Heat, Vec<bool>),
     /// Into the cache. It waits behind every other message.
     Upload(Upload),
-    /// A prefill's upload, and who waits for it.
-    Stream(StreamUpload, Sender<Result<()>>),
     Stop,
-}
-
-pub(crate) struct StreamUpload {
-    /// Each with its slot.
-    pub experts: Vec<(usize, usize)>,
-    pub slot_tensors: Vec<Tensor>,
-    pub backend: Arc<Backend>,
 }
 
 /// The way to the thread, from any other. It may be used before the executor has started.
@@ -91,16 +79,9 @@ impl PinControl {
         self.frozen.load(Ordering::Relaxed)
     }
 
-    /// While there are steps to run, pinning goes on only slowly.
+    /// While there are steps to run, pins stay as they are: a driver may stall the card to move one.
     pub(crate) fn set_busy(&self, busy: bool) {
         self.busy.store(busy, Ordering::Relaxed);
-    }
-
-    /// Waits until every expert is wholly in its slot.
-    pub(crate) fn stream(&self, upload: StreamUpload) -> Result<()> {
-        let (done, outcome) = mpsc::channel();
-        self.send(Message::Stream(upload, done));
-        outcome.recv().map_err(|_| Error::NotStarted)?
     }
 
     pub(crate) fn send(&self, message: Message) {
@@ -126,7 +107,8 @@ pub(crate) fn set_pin_order(
 
 /// The weights and the slot buffers must outlive it.
 pub(crate) struct PinThread {
-    pub pins: Pins,
+    /// A prefill's stream holds them while it copies.
+    pub pins: Arc<Mutex<Pins>>,
     pub inbox: PinInbox,
     pub weights: ExpertWeights,
     /// The tensors of each slot buffer.
@@ -139,7 +121,7 @@ pub(crate) struct PinThread {
 
 impl PinThread {
     pub(crate) fn run(mut self) {
-        let (mut uploads, mut unsaved) = (VecDeque::new(), None);
+        let (mut uploads, mut unsaved, mut unapplied) = (VecDeque::new(), None, None);
         let [mut pin_at, mut publish_at, mut saved_at] = [Instant::now(); 3];
         loop {
             let wait = match uploads.is_empty() {
@@ -149,17 +131,19 @@ impl PinThread {
             match self.inbox.messages.recv_timeout(wait) {
                 Ok(Message::Update(live)) => self.update(live),
                 Ok(Message::Heat(heat, on_device)) => {
-                    set_pin_order(&mut self.pins, &self.weights, &heat, &on_device);
-                    unsaved = Some(heat);
+                    unsaved = Some(heat.clone());
+                    unapplied = Some((heat, on_device));
                 }
                 Ok(Message::Upload(upload)) => uploads.push_back(upload),
-                Ok(Message::Stream(upload, done)) => drop(done.send(self.stream(&upload))),
                 Ok(Message::Stop) => return self.save(unsaved),
                 Err(_) => {
                     if let Some(upload) = uploads.pop_front() {
                         self.upload(upload);
                     }
                 }
+            }
+            if let Some((heat, on_device)) = unapplied.take_if(|_| !self.is_busy()) {
+                set_pin_order(&mut self.pins(), &self.weights, &heat, &on_device);
             }
             if Instant::now() >= pin_at {
                 let pause = self.pin();
@@ -176,45 +160,50 @@ impl PinThread {
         }
     }
 
+    fn pins(&self) -> MutexGuard<'_, Pins> {
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.inbox.control.busy.load(Ordering::Relaxed)
+    }
+
     /// Sends the figures if they have changed.
     pub(crate) fn publish(&mut self) {
-        let stats = self.pins.stats();
+        let stats = self.pins().stats();
         if self.published.replace(stats.clone()) != self.published {
             (self.inbox.publish)(WorkerEvent::Pins(stats));
         }
     }
 
     fn update(&mut self, live: LiveSettings) {
-        (self.inbox.publish)(match self.pins.set_lease(live.lease, live.register) {
-            Ok(()) => WorkerEvent::Updated(self.published.insert(self.pins.stats()).clone()),
+        let outcome = self.pins().set_lease(live.lease, live.register);
+        let stats = self.pins().stats();
+        (self.inbox.publish)(match outcome {
+            Ok(()) => WorkerEvent::Updated(self.published.insert(stats).clone()),
             Err(error) => WorkerEvent::Failed(error.to_string()),
         });
     }
 
-    /// Pins for one burst, and gives the time until the next. Huge pages wait for an idle moment,
-    /// since making one stops every thread that reads it.
-    fn pin(&mut self) -> Duration {
-        let is_busy = self.inbox.control.busy.load(Ordering::Relaxed);
+    /// Pins for one burst, and gives the time until the next.
+    fn pin(&self) -> Duration {
         let end = Instant::now() + PIN_BURST;
-        while self.pins.pin_next() || (!is_busy && self.pins.collapse_next()) {
+        let next = |pins: &mut Pins| pins.pin_next() || pins.collapse_next();
+        while !self.is_busy() && next(&mut self.pins()) {
             if Instant::now() >= end {
-                return if is_busy { BUSY_PAUSE } else { Duration::ZERO };
+                return Duration::ZERO;
             }
         }
         POLL
     }
 
-    fn stream(&mut self, upload: &StreamUpload) -> Result<()> {
-        let (to, backend) = (&upload.slot_tensors, Some(&*upload.backend));
-        slot_buffer::upload(&self.weights, &upload.experts, to, &mut self.pins, backend)
-    }
-
-    fn upload(&mut self, upload: Upload) {
-        let (experts, to) = (
-            [(upload.expert, upload.slot)],
+    fn upload(&self, upload: Upload) {
+        let (expert, to) = (
+            (upload.expert, upload.slot),
             &self.slot_tensors[upload.pool],
         );
-        let outcome = slot_buffer::upload(&self.weights, &experts, to, &mut self.pins, None)
+        let experts = std::iter::once(expert);
+        let outcome = slot_buffer::start_upload(&self.weights, experts, to, &mut self.pins(), None)
             .inspect_err(|error| tracing::warn!("an expert stays on the host: {error}"));
         let _ = self.uploaded.send((upload, outcome.is_ok()));
     }

@@ -1,6 +1,6 @@
 //! Slots for experts on a device, and the copies that fill them.
 
-use berth_ggml::{Backend, Buffer, BufferType, Device, Tensor, sys};
+use berth_ggml::{Backend, Buffer, BufferType, Tensor};
 use berth_pin::{Pins, UploadSink};
 
 use crate::Result;
@@ -68,43 +68,25 @@ impl SlotBuffer {
     pub(crate) fn bytes(&self) -> u64 {
         self.memory.iter().map(|memory| memory.size() as u64).sum()
     }
-
-    /// The name of a matrix type that `device` cannot multiply by, if the layout has one.
-    pub(crate) fn unsupported(layout: &ExpertLayout, device: Device) -> Option<String> {
-        let mut matrices = layout.tensors.iter().filter(|tensor| tensor.is_matrix());
-        let refused = matrices.find(|matrix| {
-            let (arena, [columns, rows, _]) = (Arena::new(4), matrix.shape(1));
-            let operands = [
-                arena.tensor(matrix.kind, matrix.shape(1)),
-                arena.tensor(sys::GGML_TYPE_F32, [columns, 1, 1]),
-                arena.tensor(sys::GGML_TYPE_I32, [1, 1, 1]),
-            ];
-            !device.supports(arena.node(sys::GGML_OP_MUL_MAT_ID, &[], [rows, 1, 1], &operands))
-        })?;
-        // SAFETY: ggml returns a static C string for a type that it has loaded.
-        let kind = unsafe { std::ffi::CStr::from_ptr(sys::ggml_type_name(refused.kind)) };
-        let kind = kind.to_string_lossy();
-        Some(format!("{} of type {kind}", refused.role))
-    }
 }
 
-/// Copies each expert to its slot in `slots`, the tensors of a slot buffer, and waits until all are
-/// whole. With a `backend`, one copy runs while the next is staged.
-pub(crate) fn upload(
+/// Copies each expert to its slot in `slots`, the tensors of a slot buffer. With a `backend` the
+/// copies are only queued, and the pins stay locked until it has finished them.
+pub(crate) fn start_upload(
     weights: &ExpertWeights,
-    experts: &[(usize, usize)],
+    experts: impl Iterator<Item = (usize, usize)>,
     slots: &[Tensor],
     pins: &mut Pins,
     backend: Option<&Backend>,
 ) -> Result<()> {
     let (mut sources, mut targets) = (Vec::new(), Vec::new());
-    for &(expert, slot) in experts {
+    for (expert, slot) in experts {
         for (bytes, &tensor) in weights.bytes(expert).zip(slots) {
             sources.push(bytes);
             targets.push((tensor, slot * bytes.len()));
         }
     }
-    Ok(pins.upload(&sources, &mut SlotWriter { targets, backend })?)
+    Ok(pins.start_upload(&sources, &mut SlotWriter { targets, backend })?)
 }
 
 struct SlotWriter<'q> {

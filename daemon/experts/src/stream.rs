@@ -1,148 +1,142 @@
-//! Prefill through a device: the host's experts pass through two slot buffers there, one being
-//! filled while the other is used. Nothing in the cache is evicted.
+//! A prefill on a device, in small groups of experts.
+//!
+//! A GPU launches blocks for every slot of a buffer, used or not. So each group is first brought
+//! into a small buffer of its own: from the host, or from the device's large buffers. The host's
+//! groups take turns in two, one being filled while the other is used. Nothing is evicted.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
 
-use berth_ggml::{Backend, Buffer, Device};
+use berth_ggml::{Backend, Buffer, Device, Event};
+use berth_pin::Pins;
 
 use crate::Result;
-use crate::slot_buffer::SlotBuffer;
+use crate::costs::Costs;
+use crate::device_queue::DeviceQueue;
+use crate::expert_batch::{Assignment, Group, groups};
+use crate::run::SubgraphRun;
+use crate::slot_buffer::{self, SlotBuffer};
 use crate::slot_sizes::LayoutSizes;
 use crate::weights::ExpertWeights;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Streaming {
-    /// An expert is streamed when that is measured to be quicker than the host.
-    #[default]
-    Measured,
-    /// Every expert of the host's is, to check or to time the path.
-    Always,
-}
+/// The one after the two that uploads fill.
+const GATHERED: usize = 2;
 
 pub(crate) struct Stream {
-    /// An index into the dispatcher's queues.
-    pub queue: usize,
     pub costs: Costs,
     /// A back end of its own, so that copies overlap the device's work.
-    pub copier: Arc<Backend>,
-    /// For each layout, its two slot buffers, if an expert fits. All layouts lie over the same memory.
-    buffers: Vec<Option<[SlotBuffer; 2]>>,
+    copier: Backend,
+    /// For each of the two buffers, the end of its last upload and of its last batch.
+    filled: [Event; 2],
+    freed: [Event; 2],
+    /// For each layout, its slot buffers, if they have room. All layouts lie over the same memory.
+    buffers: Vec<Option<[SlotBuffer; 3]>>,
     last_layout: Option<usize>,
     memory: Buffer,
 }
 
+/// A device's part of a prefill's layer.
+pub(crate) struct Work<'w> {
+    pub resident: Vec<(&'w SlotBuffer, Vec<Assignment>)>,
+    pub streamed: Vec<Assignment>,
+    pub is_dense: bool,
+}
+
 impl Stream {
-    pub(crate) fn new(
-        weights: &ExpertWeights,
-        queue: usize,
-        device: Device,
-        bytes: u64,
-    ) -> Result<Self> {
+    pub(crate) fn new(weights: &ExpertWeights, device: Device, bytes: u64) -> Result<Self> {
         let buffer_type = device.buffer_type();
         let memory = buffer_type.allocate(bytes as usize)?;
-        let half = bytes as usize / 2 / buffer_type.alignment() * buffer_type.alignment();
+        let third = bytes as usize / 3 / buffer_type.alignment() * buffer_type.alignment();
         let buffers = (weights.layouts.iter())
             .map(|layout| {
-                let slots = LayoutSizes::of(layout, Vec::new()).slots_in(half);
-                (slots > 0 && SlotBuffer::unsupported(layout, device).is_none()).then(|| {
-                    [0, half].map(|offset| {
-                        SlotBuffer::within(layout, slots, buffer_type, &memory, offset)
-                    })
+                let slots = LayoutSizes::of(layout, Vec::new()).slots_in(third);
+                // Slots are gathered as rows of 32-bit words.
+                let has_words = layout.tensors.iter().all(|it| it.bytes.is_multiple_of(4));
+                (slots > 1 && has_words).then(|| {
+                    let at = |part| {
+                        SlotBuffer::within(layout, slots, buffer_type, &memory, part * third)
+                    };
+                    std::array::from_fn(at)
                 })
             })
             .collect();
         Ok(Self {
-            queue,
             costs: Costs::default(),
-            copier: Arc::new(Backend::new(device, 1)?),
+            copier: Backend::new(device, 1)?,
+            filled: [(); 2].map(|()| Event::new(device)),
+            freed: [(); 2].map(|()| Event::new(device)),
             buffers,
             last_layout: None,
             memory,
         })
     }
 
-    pub(crate) fn buffers(&self, layout: usize) -> Option<&[SlotBuffer; 2]> {
-        self.buffers[layout].as_ref()
+    /// The most experts in a group. The last slot of a buffer is for padding.
+    pub(crate) fn group_size(&self, layout: usize) -> Option<usize> {
+        Some(self.buffers[layout].as_ref()?[0].slots - 1)
     }
 
-    /// Call while the device is idle. Another layout's bytes, read as this one's, could be NaN.
-    pub(crate) fn switch_to(&mut self, layout: usize) {
+    /// Returns when the last batch has been queued.
+    pub(crate) fn run(
+        &mut self,
+        run: &SubgraphRun,
+        queue: &mut DeviceQueue,
+        work: Work,
+        weights: &ExpertWeights,
+        pins: &Mutex<Pins>,
+    ) -> Result<()> {
+        let (layer, is_dense) = (run.subgraph.layer, work.is_dense);
+        let layout = weights.layers[layer].layout;
+        let size = self.group_size(layout).expect("the caller checked");
         if self.last_layout.replace(layout) != Some(layout) {
+            // Another layout's bytes, read as this one's, could be NaN.
+            queue.settle();
             self.memory.zero();
         }
-    }
-}
-
-/// Both ways are tried this many times before they are compared, as a first run is always slow.
-const TRIALS: u32 = 3;
-
-/// Seconds for each byte of weights.
-#[derive(Clone, Copy, Debug, Default)]
-struct Cost {
-    seconds: f64,
-    samples: u32,
-}
-
-impl Cost {
-    fn record(&mut self, time: Duration, bytes: usize) {
-        let seconds = time.as_secs_f64() / bytes as f64;
-        self.seconds = match self.samples {
-            0 => seconds,
-            1..TRIALS => self.seconds.min(seconds),
-            _ => 0.9 * self.seconds + 0.1 * seconds,
+        let buffers = self.buffers[layout].as_ref().expect("it has a size");
+        let capacity = queue.capacity(&run.subgraph.program)?;
+        let compute = |queue: &mut DeviceQueue, group: &Group, buffer: &SlotBuffer| {
+            (group.batches(capacity))
+                .try_for_each(|batch| queue.start(run, &buffer.tensors, batch, is_dense))
         };
-        self.samples = self.samples.saturating_add(1);
-    }
-}
-
-/// The host pays for an expert once for each token that uses it, and the stream only once.
-#[derive(Debug, Default)]
-pub(crate) struct Costs {
-    pub mode: Streaming,
-    host: Cost,
-    stream: Cost,
-}
-
-impl Costs {
-    /// Whether to stream an expert that this many tokens use, after `earlier` others of its layer.
-    pub(crate) fn favour_stream(&self, tokens: usize, earlier: usize, buffer_slots: usize) -> bool {
-        if self.mode == Streaming::Always {
-            true
-        } else if self.host.samples < TRIALS {
-            false
-        } else if self.stream.samples < TRIALS {
-            earlier < 2 * buffer_slots
-        } else {
-            tokens as f64 * self.host.seconds > self.stream.seconds
+        let gather = |queue: &mut DeviceQueue, (from, group): (&SlotBuffer, Group)| {
+            let to = &buffers[GATHERED];
+            queue.gather(
+                run,
+                [from, to].map(|it| (&it.tensors[..], it.slots)),
+                &group.sources,
+            )?;
+            compute(queue, &group, to)
+        };
+        let resident = work.resident.into_iter().flat_map(|(buffer, assignments)| {
+            (groups(assignments, size, capacity).into_iter()).map(move |group| (buffer, group))
+        });
+        let mut resident = Vec::from_iter(resident).into_iter();
+        let streamed = groups(work.streamed, size, capacity);
+        if streamed.is_empty() {
+            return resident.try_for_each(|group| gather(queue, group));
         }
-    }
 
-    pub(crate) fn record_host(&mut self, time: Duration, assignments: usize, expert_bytes: usize) {
-        self.host.record(time, assignments * expert_bytes);
-    }
-
-    pub(crate) fn record_stream(&mut self, time: Duration, experts: usize, expert_bytes: usize) {
-        self.stream.record(time, experts * expert_bytes);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn both_ways_are_tried_and_then_only_busy_experts_are_streamed() {
-        let mut costs = Costs::default();
-        for milliseconds in [900, 100, 100] {
-            assert!(!costs.favour_stream(500, 0, 8));
-            costs.record_host(Duration::from_millis(milliseconds), 100, 1 << 20);
-        }
-        for milliseconds in [5000, 168, 168] {
-            assert!(costs.favour_stream(1, 15, 8) && !costs.favour_stream(500, 16, 8));
-            costs.record_stream(Duration::from_millis(milliseconds), 16, 1 << 20);
-        }
-        // A millisecond for each token against 10.5 for the expert; the slow first runs are left out.
-        assert!(!costs.favour_stream(10, 0, 8) && costs.favour_stream(11, 99, 8));
+        let mut pins = pins.lock().unwrap_or_else(PoisonError::into_inner);
+        // A group's upload is queued before the one ahead of it has ended, so the link never rests.
+        let outcome = (0..=streamed.len()).try_for_each(|turn| {
+            if let Some(group) = streamed.get(turn) {
+                let experts = group.sources.iter().map(|id| layer * weights.experts + id);
+                let (experts, to) = (experts.zip(0..), &buffers[turn % 2].tensors);
+                self.freed[turn % 2].synchronize();
+                slot_buffer::start_upload(weights, experts, to, &mut pins, Some(&self.copier))?;
+                self.filled[turn % 2].record(&self.copier);
+                queue.traffic.streamed += group.sources.len() as u64;
+            }
+            if let Some(last) = turn.checked_sub(1) {
+                self.filled[last % 2].synchronize();
+                compute(queue, &streamed[last], &buffers[last % 2])?;
+                self.freed[last % 2].record(&queue.backend);
+            }
+            // The device's own experts fill the time of the uploads that are left.
+            let due = resident.len().div_ceil((streamed.len() - turn).max(1));
+            (resident.by_ref().take(due)).try_for_each(|group| gather(queue, group))
+        });
+        self.copier.synchronize();
+        outcome
     }
 }

@@ -114,7 +114,23 @@ impl ExpertSubgraph {
         self.ids.size(0) / self.input.size(1)
     }
 
+    /// From one token's ids to the next one's, in values. The engine's are a view with gaps.
+    pub(crate) fn ids_stride(&self) -> usize {
+        self.ids.stride(1) / size_of::<i32>()
+    }
+
     pub(crate) fn parse(nodes: &[Tensor], number: u32, weights: &ExpertWeights) -> Result<Self> {
+        let mut parsed = Self::parse_program(nodes, number, weights)?;
+        parsed.fused = FusedFfn::of(&parsed.program, &weights.layers[parsed.layer].tensors);
+        Ok(parsed)
+    }
+
+    /// Without `fused`, so the weights need no memory.
+    pub(crate) fn parse_program(
+        nodes: &[Tensor],
+        number: u32,
+        weights: &ExpertWeights,
+    ) -> Result<Self> {
         let unfamiliar = |what: &str| Error::Unfamiliar(format!("layer {number} {what}"));
         let layer = weights
             .index_of(number)
@@ -138,6 +154,7 @@ impl ExpertSubgraph {
         };
         let (used, tokens) = (ids.size(0), ids.size(1));
         let familiar = nodes.iter().all(needed)
+            && ids.stride(0) == size_of::<i32>()
             && (input.is_dense_f32() && output.is_dense_f32())
             && ([1, used].contains(&input.size(1)) && input.size(2) == tokens)
             && (output.size(1) == used && output.size(2) == tokens);
@@ -155,7 +172,7 @@ impl ExpertSubgraph {
             input,
             ids,
             output,
-            fused: FusedFfn::of(&program, &weights.layers[layer].tensors),
+            fused: None,
             program,
         })
     }

@@ -54,10 +54,6 @@ impl ExpertTensor {
         shape[self.axis] = slots;
         shape
     }
-
-    pub(crate) fn is_matrix(&self) -> bool {
-        self.axis == 2
-    }
 }
 
 /// The types and shapes of an expert's tensors. Layers with equal layouts can share slots.

@@ -46,6 +46,17 @@ impl Backend {
         }
     }
 
+    /// Queues a copy of the start of `tensor` to `to`.
+    ///
+    /// # Safety
+    /// The tensor lies on this device, and `to` stays valid and untouched until the copy has ended.
+    pub unsafe fn read_async(&self, tensor: Tensor, to: *mut [u8]) {
+        // SAFETY: the caller's promise; ggml checks the bounds.
+        unsafe {
+            sys::ggml_backend_tensor_get_async(*self.lock(), tensor.raw(), to.cast(), 0, to.len())
+        }
+    }
+
     /// Waits until all queued work is done.
     pub fn synchronize(&self) {
         // SAFETY: the back end is live.

@@ -94,6 +94,16 @@ impl Buffer {
         unsafe { sys::ggml_backend_buffer_get_size(self.raw()) }
     }
 
+    pub fn address(&self) -> usize {
+        // SAFETY: the buffer is live.
+        unsafe { sys::ggml_backend_buffer_get_base(self.raw()) as usize }
+    }
+
+    pub fn buffer_type(&self) -> BufferType {
+        // SAFETY: the buffer is live, and its type outlives it.
+        unsafe { BufferType::from_raw(sys::ggml_backend_buffer_get_type(self.raw())) }
+    }
+
     pub fn zero(&self) {
         // SAFETY: the buffer is live.
         unsafe { sys::ggml_backend_buffer_clear(self.raw(), 0) }

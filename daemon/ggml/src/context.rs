@@ -29,8 +29,9 @@ pub struct ContextOptions {
     /// Tokens, shared by all sequences. The engine rounds it up to a multiple of 256.
     pub context: u32,
     pub sequences: u32,
-    /// The most tokens in one step.
+    /// The most tokens that are computed at once, and the most in one step.
     pub batch: u32,
+    pub step: u32,
     /// The most of those that want an output. Room for all their logits would be most of the
     /// compute buffer.
     pub outputs: u32,
@@ -100,7 +101,7 @@ impl Context {
         };
         let parameters = sys::llama_context_params {
             n_ctx: options.context,
-            n_batch: options.batch,
+            n_batch: options.step,
             n_ubatch: options.batch,
             n_seq_max: options.sequences,
             n_outputs_max: options.outputs,

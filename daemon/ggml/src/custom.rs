@@ -6,10 +6,20 @@ use std::ptr::null_mut;
 
 use crate::{BufferType, Device, Tensor, sys};
 
+/// Sees each graph before its tensors get their memory, and may reorder its nodes.
+pub type Optimize = Option<
+    unsafe extern "C" fn(
+        sys::ggml_backend_t,
+        *mut sys::ggml_cgraph,
+        *mut sys::ggml_backend_graph_optimize_params,
+    ),
+>;
+
 /// A model may be used from any thread, and so may its devices.
 pub trait CustomDevice: Sized + Send + Sync + 'static {
     const NAME: &CStr;
     const KIND: sys::ggml_backend_dev_type;
+    const OPTIMIZE: Optimize = None;
 
     fn buffer_type(&self) -> BufferType;
     fn supports_buffer_type(&self, buffer_type: BufferType) -> bool;
@@ -48,6 +58,7 @@ pub trait CustomDevice: Sized + Send + Sync + 'static {
                 get_name: Some(name::<Self, _>),
                 free: Some(stop),
                 graph_compute: Some(compute::<Self>),
+                graph_optimize: Self::OPTIMIZE,
                 ..Default::default()
             },
             device,
@@ -117,6 +128,9 @@ unsafe extern "C" fn properties<D: CustomDevice>(
         };
         (*to).caps.buffer_from_host_ptr = (*device).iface.buffer_from_host_ptr.is_some();
         (*to).caps.mmap_support = true;
+        // So that a dry run on dummies makes the room for a pipeline that cards would.
+        let is_gpu = D::KIND == sys::GGML_BACKEND_DEVICE_TYPE_GPU;
+        ((*to).caps.async_, (*to).caps.events) = (is_gpu, is_gpu);
     }
 }
 

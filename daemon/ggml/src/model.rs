@@ -22,6 +22,8 @@ pub enum LoadMode {
 
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
+    /// Lets a step's batches follow each other through the devices. It takes no override.
+    pub pipelined: bool,
     /// Each device with the number of layers that it runs, in order. The output counts as one
     /// more layer. The first layers, as far as these leave any, run on the host.
     pub devices: Vec<(Device, u32)>,
@@ -120,11 +122,14 @@ impl Model {
         split.resize(most_devices, 0.0);
 
         // Any override, even one that matches nothing, turns pipeline parallelism off. It would
-        // multiply the compute buffers, and gains nothing when a step is a single batch.
+        // multiply the inputs' buffers, and gains nothing when a step is a single batch.
         let never = ("^$".to_owned(), Device::cpu()?.buffer_type());
-        let patterns: Vec<_> = (options.overrides.iter().chain([&never]))
-            .map(|(pattern, to)| (CString::new(pattern.as_str()).unwrap_or_default(), to.raw()))
-            .collect();
+        let patterns: Vec<_> = (options
+            .overrides
+            .iter()
+            .chain((!options.pipelined).then_some(&never)))
+        .map(|(pattern, to)| (CString::new(pattern.as_str()).unwrap_or_default(), to.raw()))
+        .collect();
         let overrides: Vec<_> = (patterns.iter())
             .map(|(pattern, buft)| sys::llama_model_tensor_buft_override {
                 pattern: pattern.as_ptr(),

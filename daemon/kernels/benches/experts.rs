@@ -9,7 +9,9 @@ mod blocks;
 use std::hint::black_box;
 use std::time::Instant;
 
-use berth_kernels::{Activation, ExpertLayer, Format, Instructions, Kernels, Projection};
+use berth_kernels::{
+    Activation, Assignment, ExpertLayer, Format, Instructions, Kernels, Projection,
+};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::index::sample;
@@ -77,12 +79,12 @@ fn time(
     let start = Instant::now();
     for experts in &choices {
         kernels.take_input(layer, &input);
-        kernels.run(
-            layer,
-            experts.iter().copied().enumerate(),
-            USED,
-            &mut output,
-        );
+        let assignments = (0..).zip(experts).map(|(output, &expert)| Assignment {
+            expert,
+            input: output / USED,
+            output,
+        });
+        kernels.run(layer, assignments, &mut output);
     }
     let seconds = start.elapsed().as_secs_f64();
     let distinct: usize = choices

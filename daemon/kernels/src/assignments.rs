@@ -13,8 +13,9 @@ const ITEMS_PER_THREAD: usize = 8;
 /// Up to this many tokens an expert, a product's time is that of reading its weights.
 const FEW_TOKENS: usize = 8;
 
+/// An expert, with the numbers of its input's row and its output's.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Assignment {
+pub struct Assignment {
     pub expert: usize,
     pub input: usize,
     pub output: usize,

@@ -24,6 +24,7 @@ mod simd;
 mod team;
 
 pub use activation::{Activation, ActivationValue};
+pub use assignments::Assignment;
 pub use attention::{Attention, KvCache};
 pub use delta_net::DeltaNet;
 pub use formats::Format;
@@ -31,7 +32,7 @@ pub use heads::Heads;
 pub use layer::{ExpertLayer, Projection};
 pub use simd::Instructions;
 
-use assignments::{Assignment, Assignments};
+use assignments::Assignments;
 use attention::Attend;
 use delta_net::Advance;
 use fused::{Experts, Pass, Product};
@@ -83,24 +84,17 @@ impl Kernels {
         self.take(Heads::rows(input, layer.up.columns), formats);
     }
 
-    /// Computes these rows of `output`, given in rising order, each with its expert. A row's input
-    /// is the one at its number divided by `rows_per_input`. Other rows are left as they are.
+    /// Computes these rows of `output`, given in rising order. Other rows are left as they are.
     ///
     /// # Panics
     /// If the input was taken for another layer, or a row or an expert does not exist.
     pub fn run(
         &mut self,
         layer: &ExpertLayer,
-        rows: impl Iterator<Item = (usize, usize)>,
-        rows_per_input: usize,
+        assignments: impl Iterator<Item = Assignment>,
         output: &mut [f32],
     ) {
         assert!(layer.is_supported());
-        let assignments = rows.map(|(output, expert)| Assignment {
-            expert,
-            input: output / rows_per_input,
-            output,
-        });
         self.assignments
             .set(assignments, self.input.rows, output.len() / layer.down.rows);
         self.run_assignments(layer, output);

@@ -18,6 +18,7 @@ pub struct CudaDevice {
     pub pci: String,
     /// It shares the host's memory.
     pub integrated: bool,
+    pub memory: u64,
 }
 
 impl From<DriverError> for Error {
@@ -61,6 +62,7 @@ fn describe(ordinal: i32) -> Result<CudaDevice, Error> {
                 device,
                 Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED,
             )? != 0,
+            memory: result::device::total_mem(device)? as u64,
         })
     }
 }

@@ -29,6 +29,8 @@ pub struct PinSetup {
     pub backing: Backing,
     /// What the engine has locked by itself.
     pub engine: u64,
+    /// A limit on the bytes of experts, whatever the lease.
+    pub most_experts: Option<u64>,
     /// The bytes of the experts that one token uses in one layer; `None` if none is ever uploaded.
     pub uploads: Option<u64>,
     /// Present when a CUDA device reads the experts.
@@ -44,7 +46,7 @@ pub(crate) struct PinState {
 }
 
 impl PinState {
-    fn is_pinned(&self) -> bool {
+    pub fn is_pinned(&self) -> bool {
         self.locked || self.registered
     }
 
@@ -117,7 +119,11 @@ impl Pins {
 
     /// The lease that pins everything.
     pub fn max_lease(&self) -> u64 {
-        self.setup.engine + self.full_staging() + self.bytes_of(|_| true)
+        self.setup.engine + self.full_staging() + self.pinnable()
+    }
+
+    fn pinnable(&self) -> u64 {
+        (self.bytes_of(|_| true)).min(self.setup.most_experts.unwrap_or(u64::MAX))
     }
 
     fn full_staging(&self) -> u64 {
@@ -203,7 +209,8 @@ impl Pins {
     fn choose(&mut self) {
         let mut budget = self
             .lease
-            .saturating_sub(self.setup.engine + self.staging_for_lease());
+            .saturating_sub(self.setup.engine + self.staging_for_lease())
+            .min(self.pinnable());
         if let Some((limit, _)) = self.lock_limit.filter(|_| !self.registers()) {
             budget = budget.min(limit);
         }

@@ -18,15 +18,26 @@ fn addresses(bytes: &[u8]) -> Range<usize> {
 }
 
 impl Pins {
+    /// [`Self::start_upload`], and a wait for its end.
+    pub fn upload(&mut self, sources: &[&[u8]], sink: &mut dyn UploadSink) -> Result<(), Error> {
+        self.start_upload(sources, sink).map(|()| sink.drain())
+    }
+
     /// Copies each source a little at a time: straight from registered memory, else through staging.
-    /// After an error nothing has been copied.
+    /// After an error nothing has been copied. Until the sink has drained, the pins may be used
+    /// only for more uploads that it would wait for.
     ///
     /// # Panics
     /// If the setup had no `uploads`, or there is no lease yet.
-    pub fn upload(&mut self, sources: &[&[u8]], sink: &mut dyn UploadSink) -> Result<(), Error> {
-        sources
-            .iter()
-            .try_for_each(|source| pages::read_in(&addresses(source)))
+    pub fn start_upload(
+        &mut self,
+        sources: &[&[u8]],
+        sink: &mut dyn UploadSink,
+    ) -> Result<(), Error> {
+        // Asking the kernel takes as long as a card takes for the copy.
+        let ranges = sources.iter().map(|source| addresses(source));
+        (ranges.filter(|bytes| !self.holds(bytes)))
+            .try_for_each(|bytes| pages::read_in(&bytes))
             .map_err(Error::Unreadable)?;
         let (staging, _) = self
             .staging
@@ -53,7 +64,15 @@ impl Pins {
                 offset += bytes.len();
             }
         }
-        sink.drain();
         Ok(())
+    }
+
+    /// Whether all of these bytes are pinned.
+    fn holds(&self, bytes: &Range<usize>) -> bool {
+        let pinned = chunks::overlapping(&self.chunks, bytes)
+            .filter(|&index| self.states[index].is_pinned())
+            .map(|index| &self.chunks[index]);
+        let shared = pinned.map(|pages| pages.end.min(bytes.end) - pages.start.max(bytes.start));
+        shared.sum::<usize>() == bytes.len()
     }
 }

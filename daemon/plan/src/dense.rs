@@ -14,6 +14,8 @@ pub struct Dense<'a> {
     pub executor: bool,
     /// Each layer takes its experts along.
     pub with_experts: bool,
+    /// The cut leaves each layer room for this percentage of its experts.
+    pub cached_percent: u64,
     /// Devices that get only what the others cannot hold, to leave them room for experts.
     pub spared: &'a [usize],
 }
@@ -32,6 +34,7 @@ impl<'a> Dense<'a> {
             devices,
             executor,
             with_experts: false,
+            cached_percent: 0,
             spared: &[],
         }
     }
@@ -121,7 +124,7 @@ impl<'a> Dense<'a> {
         if self.with_experts {
             sizes.with_experts(run, run)
         } else {
-            sizes.dense(run)
+            sizes.dense(run) + sizes.experts.of(run) * self.cached_percent / 100
         }
     }
 }

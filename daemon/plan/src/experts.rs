@@ -4,13 +4,17 @@ use berth_api::size_text;
 
 use crate::cut::{self, Run, fullness, lowest_fullness};
 use crate::partial::{Contents, PartialPlan};
-use crate::{ExpertRun, Strategy};
+use crate::{DeviceKind, ExpertRun, Strategy};
 
 /// On a tight device the executor gets this fraction of its scratch, and works in rounds.
 const TIGHT_SCRATCH: u64 = 8;
 
 /// Full scratch, and a stream, may each take the room that experts could use, divided by this.
 const BUFFER_DIVISOR: u64 = 4;
+
+/// Where a model nearly fits, its cached layers lack one part in this many of their experts. Fewer
+/// such layers would each miss more often, and more would each cost a look at the router's choice.
+const SHORTAGE: u64 = 4;
 
 /// Puts every layer's experts on `hot` as plain engine tensors, if they fit.
 pub fn whole<'a>(mut plan: PartialPlan<'a>, hot: &[usize]) -> Option<PartialPlan<'a>> {
@@ -44,14 +48,35 @@ pub fn tiers(plan: PartialPlan) -> PartialPlan {
         fill_cold(&mut plan);
         plan
     };
-    let mut tiered = arrange(plan.clone());
-    if tiered.experts_on_host() > 0 {
-        tiered = arrange(with_stream(plan));
-    }
-    if tiered.problem.input.settings.mmap {
-        tiered.host.cold = tiered.experts_on_host();
+    let (plain, streaming) = (arrange(plan.clone()), arrange(with_streams(plan)));
+    let is_crowded = plain.experts_on_host() == 0 && streaming.experts_on_host() > 0;
+    let mut tiered = if is_crowded { plain } else { streaming };
+    drop_idle_streams(&mut tiered);
+    let whole = keep_layers_whole(&mut tiered);
+    match tiered.problem.input.settings.mmap {
+        true => tiered.host.cold = tiered.experts_on_host(),
+        false => tiered.host.cold -= whole,
     }
     tiered
+}
+
+/// Turns most of a cache that nearly holds its device's own layers into whole layers, from the first
+/// on. Gives their bytes.
+fn keep_layers_whole(plan: &mut PartialPlan) -> u64 {
+    let (sizes, has_cold) = (&plan.problem.sizes, plan.sum(|held| held.cold) > 0);
+    for held in plan.devices.iter_mut().filter(|_| !has_cold) {
+        let own = sizes.experts.of(&held.layers);
+        let cached = SHORTAGE * own.saturating_sub(held.cache);
+        let fits = |end: &usize| {
+            let whole = sizes.experts.of(&(held.layers.start..*end));
+            whole + cached <= own && whole + sizes.least_cache <= held.cache
+        };
+        if let Some(end) = (held.layers.start..=held.layers.end).rev().find(fits) {
+            held.hold_experts(held.layers.start..end, sizes);
+            held.cache -= held.whole;
+        }
+    }
+    plan.sum(|held| held.whole)
 }
 
 /// The scratch that a device with this much room still has to get before it serves the executor.
@@ -66,25 +91,47 @@ fn scratch_due(plan: &PartialPlan, device: usize, room: u64) -> u64 {
     }
 }
 
-fn with_stream(mut plan: PartialPlan) -> PartialPlan {
-    let (pools, stream) = (plan.problem.pools, plan.problem.sizes.stream);
-    let mut dense = pools.dense.all().iter();
-    let first_dense = dense.find(|&&device| !plan.devices[device].layers.is_empty());
-    if let Some(&device) = first_dense.or(pools.hot.all().first()) {
-        let room = plan.room(device);
-        let scratch = scratch_due(&plan, device, room);
-        let holds_experts = pools.hot.all().contains(&device) || pools.cold.contains(&Some(device));
+/// The device that streams the host's experts for layers whose own device cannot.
+fn first_streamer(plan: &PartialPlan) -> Option<usize> {
+    let (pools, margins) = (plan.problem.pools, plan.problem.margins);
+    let dense = (pools.dense.all().iter()).filter(|&&it| !plan.devices[it].layers.is_empty());
+    let is_able = |&it: &usize| margins.refusal(&plan.problem.devices()[it].name).is_none();
+    dense.chain(pools.hot.all()).copied().find(is_able)
+}
+
+/// Gives one to the first streamer, and to each other local GPU that runs layers or may hold experts.
+fn with_streams(mut plan: PartialPlan) -> PartialPlan {
+    let (problem, first) = (plan.problem, first_streamer(&plan));
+    let (pools, stream) = (problem.pools, problem.sizes.stream);
+    for index in pools.devices() {
+        let (device, room) = (&problem.devices()[index], plan.room(index));
+        let holds_experts = pools.hot.all().contains(&index) || pools.cold.contains(&Some(index));
+        let is_wanted = (device.kind != DeviceKind::Remote
+            && problem.margins.refusal(&device.name).is_none())
+            && (holds_experts || !plan.devices[index].layers.is_empty());
+        let scratch = scratch_due(&plan, index, room);
         let limit = if holds_experts {
             room / BUFFER_DIVISOR
         } else {
             room
         };
-        if stream <= limit && stream + scratch <= room {
-            let held = &mut plan.devices[device];
+        if (is_wanted || Some(index) == first) && stream <= limit && stream + scratch <= room {
+            let held = &mut plan.devices[index];
             (held.stream, held.scratch) = (stream, scratch);
         }
     }
     plan
+}
+
+/// Takes them back from devices that got no experts, and would stream none of the host's.
+fn drop_idle_streams(plan: &mut PartialPlan) {
+    let (first, streams) = (first_streamer(plan), plan.experts_on_host() > 0);
+    for (index, held) in plan.devices.iter_mut().enumerate() {
+        let is_streamer = streams && (Some(index) == first || !held.layers.is_empty());
+        if held.cache + held.cold == 0 && !is_streamer {
+            (held.stream, held.scratch) = (0, 0);
+        }
+    }
 }
 
 /// A hot device, before it has a cache.

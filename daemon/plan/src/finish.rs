@@ -5,23 +5,33 @@ use berth_api::{Place, Plan};
 use crate::kernels::KernelChoice;
 use crate::partial::{Contents, PartialPlan, Problem};
 use crate::planned::HostFacts;
-use crate::{Device, DevicePlacement, HOST, Placement, Planned, kernel_notes, notes};
+use crate::{
+    ContextShape, Device, DevicePlacement, HOST, Placement, Planned, batch, kernel_notes, notes,
+};
 
 pub fn finish(mut partial: PartialPlan) -> Planned {
     let Problem { input, sizes, .. } = partial.problem;
-    let devices = Vec::from_iter(partial.used().map(|(device, held)| held.placement(device)));
+    let pipelined = batch::pipeline(&mut partial);
+    let placement =
+        |(device, held): (_, &Contents)| held.placement(device, partial.mailbox(device, held));
+    let devices = Vec::from_iter(partial.used().map(placement));
     let kernels = KernelChoice::new(&partial, &devices);
     partial.host.weights += kernels.added_bytes;
     partial.repacked_experts = (kernels.repacked_expert_layers())
         .map(|layer| sizes.survey.layers[layer].expert_bytes())
         .sum();
     let uses = kernels.summary();
-    let reasons = [notes::explain(&partial), kernel_notes::explain(&uses)].concat();
+    let reasons = [
+        notes::explain(&partial, pipelined),
+        kernel_notes::explain(&uses),
+    ]
+    .concat();
 
     let (host, output) = (input.machine.host, sizes.output());
     let mut planned = Planned {
         plan: Plan {
             context: sizes.shape.context,
+            batch: sizes.shape.batch,
             notes: Vec::new(),
             devices: partial
                 .used()
@@ -35,17 +45,25 @@ pub fn finish(mut partial: PartialPlan) -> Planned {
             kernels: uses,
         },
         placement: Placement {
-            shape: sizes.shape,
+            shape: ContextShape {
+                pipelined,
+                ..sizes.shape
+            },
             host_layers: partial.host.layers.len() as u32,
             devices,
             host_scratch: partial.host.scratch,
             pin: partial.pin_demand(),
+            pinnable_experts: partial.pinnable_experts(),
             repacking: kernels.repacking(),
         },
         reasons,
         host: HostFacts {
             ram: host.budget,
-            unified: partial.used().map(|(device, _)| device.unified).collect(),
+            devices: partial
+                .used()
+                .map(|(device, held)| (device.clone(), held.whole))
+                .collect(),
+            may_pin: partial.may_pin(),
             lazy: sizes.survey.lazy,
             mmap: input.settings.mmap,
             repacked_experts: partial.repacked_experts,
@@ -75,7 +93,7 @@ impl Contents {
         }
     }
 
-    fn placement(&self, device: &Device) -> DevicePlacement {
+    fn placement(&self, device: &Device, mailbox: u64) -> DevicePlacement {
         DevicePlacement {
             name: device.name.clone(),
             address: device.address.clone(),
@@ -86,6 +104,7 @@ impl Contents {
             cold: self.cold_runs.clone(),
             scratch: self.scratch,
             stream: self.stream,
+            mailbox,
         }
     }
 }

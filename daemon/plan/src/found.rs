@@ -133,6 +133,8 @@ pub struct FoundDevice {
     pub memory: u64,
     /// At the time of the probe, so less what berth's workers and other programs held then.
     pub free: u64,
+    /// Of an integrated device's memory, what the firmware has set aside for it.
+    pub dedicated: u64,
 }
 
 impl FoundDevice {
@@ -225,6 +227,7 @@ pub fn join_devices(mut listed: Vec<FoundDevice>) -> Vec<FoundDevice> {
                 card.uuid = card.uuid.take().or(device.uuid);
                 // Not every back end tells an integrated GPU from a card.
                 card.kind = card.kind.max(device.kind);
+                card.dedicated = card.dedicated.max(device.dedicated);
             }
             None => joined.push(device),
         }

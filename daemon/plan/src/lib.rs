@@ -9,6 +9,7 @@
 //! 5. Book [`Planned::booking`] and load. The worker's own [`Usage`] goes through
 //!    [`Planned::measured`] too, and replaces the booking.
 
+mod batch;
 mod cut;
 mod dense;
 mod experts;
@@ -37,6 +38,8 @@ pub use machine::{DRIVER_RESERVE, Device, DeviceKind, HOST, Host, Machine, devic
 pub use placement::*;
 pub use planned::{Booking, Margins, Planned};
 pub use planner::plan;
-pub use policy::{BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, Policy, Strategy};
+pub use policy::{
+    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, LARGE_BATCH, Policy, Strategy,
+};
 pub use refusal::{Refusal, Shortfall};
 pub use survey::{Compute, Experts, Layer, Matrix, OwnKernels, Sample, Survey, Weight};

@@ -32,10 +32,19 @@ pub struct Device {
     pub kind: DeviceKind,
     /// Its memory is the host's, so whatever lies here counts against both budgets.
     pub unified: bool,
+    /// Of a unified device's budget, what the firmware has set aside and so is not the host's.
+    pub dedicated: u64,
     /// All of its memory, which `cold_min_memory` is compared with.
     pub memory: u64,
     /// What this model may take now.
     pub budget: u64,
+}
+
+impl Device {
+    /// What these bytes on it take of the host's RAM.
+    pub fn of_ram(&self, bytes: u64) -> u64 {
+        bytes.saturating_sub(self.dedicated) * u64::from(self.unified)
+    }
 }
 
 /// In order of preference. Only a policy that names a remote device uses it.

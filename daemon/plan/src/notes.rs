@@ -3,9 +3,9 @@
 use berth_api::size_text;
 
 use crate::partial::{Contents, PartialPlan};
-use crate::{ContextLength, DeviceKind, Strategy, kernel_notes};
+use crate::{BATCH, ContextLength, DeviceKind, Strategy, kernel_notes};
 
-pub fn explain(plan: &PartialPlan) -> Vec<String> {
+pub fn explain(plan: &PartialPlan, pipelined: bool) -> Vec<String> {
     let dense = [
         context(plan),
         choice(plan),
@@ -14,6 +14,7 @@ pub fn explain(plan: &PartialPlan) -> Vec<String> {
         spill(plan),
         whole(plan),
         cache(plan),
+        batch(plan, pipelined),
     ];
     let host = [
         cold(plan),
@@ -23,6 +24,7 @@ pub fn explain(plan: &PartialPlan) -> Vec<String> {
         pin(plan),
     ];
     (dense.into_iter().flatten())
+        .chain(refusals(plan))
         .chain(plan.passed_over.iter().cloned())
         .chain(host.into_iter().flatten())
         .collect()
@@ -52,7 +54,7 @@ fn context(plan: &PartialPlan) -> Option<String> {
         )),
         ContextLength::Max => Some(format!(
             "The context is {context} of the model's {trained} tokens: more would not fit, or would \
-             start a spill to the host or to disk."
+             push layers to the host, experts to disk, or half of the hot experts out."
         )),
         ContextLength::Default if context < trained => Some(format!(
             "The context is {context} tokens by default; set `context` for up to {trained}."
@@ -130,27 +132,61 @@ fn spill(plan: &PartialPlan) -> Option<String> {
 }
 
 fn whole(plan: &PartialPlan) -> Option<String> {
-    Some(format!(
-        "All {} of experts fit on {}, so they lie there as whole layers, with no cache.",
-        size_text(plan.problem.sizes.all_experts()),
+    let (devices, all) = (
         devices_with(plan, |held| held.whole > 0)?,
-    ))
+        plan.problem.sizes.all_experts(),
+    );
+    let layers = plan
+        .used()
+        .flat_map(|(_, held)| held.expert_layers.iter().copied());
+    Some(match plan.sum(|held| held.whole) == all {
+        true => format!(
+            "All {} of experts fit on {devices}, so they lie there as whole layers, with no cache.",
+            size_text(all),
+        ),
+        false => format!(
+            "The experts nearly fit, so those of {} lie whole on {devices}, and never wait for the host.",
+            kernel_notes::layers_text(&Vec::from_iter(layers), false),
+        ),
+    })
 }
 
 fn cache(plan: &PartialPlan) -> Option<String> {
-    let sizes = &plan.problem.sizes;
     let devices = devices_with(plan, |held| held.cache > 0)?;
-    let (cached, all) = (plan.sum(|held| held.cache), sizes.all_experts());
+    let (cached, whole) = (plan.sum(|held| held.cache), plan.sum(|held| held.whole));
+    let rest = plan.problem.sizes.all_experts() - whole;
     let limit = match plan.problem.input.policy.hot_budget {
-        Some(budget) if budget == cached => "`hot_budget` allows",
+        Some(budget) if budget == cached + whole => "`hot_budget` allows",
         _ => "there is room for",
     };
     Some(format!(
-        "The most used experts are cached on {devices}: {limit} {} of their {} ({}%).",
+        "The most used {}experts are cached on {devices}: {limit} {} of their {} ({}%).",
+        if whole > 0 { "of the other " } else { "" },
         size_text(cached),
-        size_text(all),
-        cached * 100 / all,
+        size_text(rest),
+        cached * 100 / rest,
     ))
+}
+
+fn batch(plan: &PartialPlan, pipelined: bool) -> Option<String> {
+    let (sizes, batch) = (&plan.problem.sizes, plan.problem.sizes.shape.batch);
+    let is_chosen = plan.problem.input.settings.batch.is_none() && !sizes.survey.whole_inputs;
+    let how = match pipelined {
+        true => ", which follow each other through the cards",
+        false => "",
+    };
+    (pipelined || (is_chosen && batch > BATCH)).then(|| {
+        format!("A prompt is read in batches of {batch} tokens{how}; `batch` sets their size.")
+    })
+}
+
+fn refusals<'p>(plan: &'p PartialPlan) -> impl Iterator<Item = String> + 'p {
+    plan.problem.devices().iter().filter_map(|device| {
+        let (name, operation) = (&device.name, plan.problem.margins.refusal(&device.name)?);
+        Some(format!(
+            "\"{name}\" gets no experts: it cannot run {operation}."
+        ))
+    })
 }
 
 fn cold(plan: &PartialPlan) -> Option<String> {
@@ -188,11 +224,26 @@ fn tables_on_disk(plan: &PartialPlan) -> Option<String> {
 
 fn unified(plan: &PartialPlan) -> Option<String> {
     let unified = || plan.used().filter(|(device, _)| device.unified);
-    Some(format!(
-        "The memory of {} is the host's, so the {} there lower the host's budget.",
-        listed(unified().map(|(device, _)| &device.name))?,
-        size_text(unified().map(|(_, held)| held.total()).sum()),
-    ))
+    let devices = listed(unified().map(|(device, _)| &device.name))?;
+    let shared = size_text(
+        unified()
+            .map(|(device, held)| device.of_ram(held.total()))
+            .sum(),
+    );
+    Some(
+        match unified()
+            .map(|(device, held)| device.dedicated.min(held.total()))
+            .sum()
+        {
+            0 => format!(
+                "The memory of {devices} is the host's, so the {shared} there lower the host's budget."
+            ),
+            own => format!(
+                "{} on {devices} lie in memory that the firmware has set aside, and {shared} lower the host's budget.",
+                size_text(own),
+            ),
+        },
+    )
 }
 
 fn pin(plan: &PartialPlan) -> Option<String> {

@@ -104,7 +104,17 @@ impl<'a> PartialPlan<'a> {
         host.buffer +=
             sizes.compute.inputs + survey.logits * sizes.shape.outputs(survey.whole_inputs);
         if executor {
-            host.scratch = sizes.scratch;
+            let devices = problem
+                .pools
+                .devices()
+                .into_iter()
+                .map(|it| &problem.devices()[it]);
+            let mailboxes = devices
+                .clone()
+                .filter(|it| it.kind != DeviceKind::Remote)
+                .count() as u64;
+            let rows = sizes.rows * u64::from(devices.count() > 0);
+            host.scratch = sizes.scratch + rows + mailboxes * sizes.mailbox;
             if !problem.input.settings.mmap {
                 // The executor's tensors are read whole, whichever device has a copy.
                 host.cold = sizes.all_experts();
@@ -123,9 +133,8 @@ impl<'a> PartialPlan<'a> {
     pub fn ram_taken(&self) -> u64 {
         let margins = self.problem.margins;
         let devices = self.problem.devices().iter().zip(&self.devices);
-        let unified = devices
-            .filter(|(device, _)| device.unified)
-            .map(|(device, held)| held.total() + margins.of(&device.name));
+        let unified =
+            devices.map(|(device, held)| device.of_ram(held.total() + margins.of(&device.name)));
         self.host.total() + margins.of(HOST) + unified.sum::<u64>()
     }
 
@@ -143,7 +152,10 @@ impl<'a> PartialPlan<'a> {
             let taken = self.devices[d].total() + self.problem.margins.of(&devices[d].name);
             let own = devices[d].budget.saturating_sub(taken);
             if devices[d].unified {
-                own.min(self.ram_room().unwrap_or(0) / sharing)
+                own.min(
+                    devices[d].dedicated.saturating_sub(taken)
+                        + self.ram_room().unwrap_or(0) / sharing,
+                )
             } else {
                 own
             }
@@ -171,7 +183,8 @@ impl<'a> PartialPlan<'a> {
     pub fn host_runs_experts(&self, layer: usize) -> bool {
         let experts = self.problem.sizes.survey.layers[layer].experts;
         let on_devices = self.cold_runs(layer).map(|run| run.experts.len());
-        self.experts_on_host() > 0
+        let is_whole = |held: &Contents| held.expert_layers.contains(&(layer as u32));
+        (self.experts_on_host() > 0 && !self.devices.iter().any(is_whole))
             && on_devices.sum::<usize>() < experts.map_or(0, |it| it.count as usize)
     }
 
@@ -197,21 +210,52 @@ impl<'a> PartialPlan<'a> {
         from_host.saturating_sub(cached.saturating_sub(cold))
     }
 
+    /// A local GPU has one if the executor copies to it.
+    pub fn mailbox(&self, device: &Device, held: &Contents) -> u64 {
+        let sizes = &self.problem.sizes;
+        let elsewhere = |layer: usize| {
+            let mut whole = self.devices.iter().flat_map(|held| &held.expert_layers);
+            sizes.survey.layers[layer].experts.is_some() && !whole.any(|&it| it as usize == layer)
+        };
+        let takes_part = held.scratch > 0 || held.layers.clone().any(elsewhere);
+        sizes.mailbox * u64::from(takes_part && device.kind != DeviceKind::Remote)
+    }
+
+    /// Where a GPU takes of the RAM, only the experts for which the host has booked some.
+    pub fn pinnable_experts(&self) -> Option<u64> {
+        let past_budget = (self.ram_taken()).saturating_sub(self.problem.input.machine.host.budget);
+        let resident = self
+            .host
+            .cold
+            .saturating_sub(past_budget + self.repacked_experts);
+        self.used()
+            .any(|(device, _)| device.unified)
+            .then_some(resident)
+    }
+
     pub fn pin_demand(&self) -> PinDemand {
         let local = |device: &Device| device.kind != DeviceKind::Remote;
         let on_gpu = (self.used()).any(|(device, held)| local(device) && !held.layers.is_empty());
-        let engine = if on_gpu { self.host.buffer } else { 0 };
+        let mailboxes = self.used().map(|(device, held)| self.mailbox(device, held));
+        let buffers = self.host.buffer * u64::from(on_gpu) + mailboxes.sum::<u64>();
         let uploads = u64::from(self.sum(|held| held.cache + held.stream) > 0);
+        let experts = self.experts_from_host() - self.repacked_experts;
         PinDemand {
-            min: engine + uploads * MIN_STAGING,
-            max: engine + uploads * FULL_STAGING + self.experts_from_host() - self.repacked_experts,
+            min: buffers + uploads * MIN_STAGING,
+            max: buffers
+                + uploads * FULL_STAGING
+                + experts.min(self.pinnable_experts().unwrap_or(experts)),
         }
+    }
+
+    /// By the pin cap and the policy.
+    pub fn may_pin(&self) -> u64 {
+        let input = &self.problem.input;
+        (input.policy.pin.unwrap_or(u64::MAX)).min(input.machine.host.pin_cap)
     }
 
     /// The most that the model will pin.
     pub fn pin_limit(&self) -> u64 {
-        let input = &self.problem.input;
-        let allowed = input.policy.pin.unwrap_or(u64::MAX);
-        (self.pin_demand().max).min(allowed.min(input.machine.host.pin_cap))
+        self.pin_demand().max.min(self.may_pin())
     }
 }

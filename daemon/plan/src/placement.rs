@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 pub const MIN_STAGING: u64 = 2 << 20;
 /// Staging past this makes uploads no faster.
 pub const FULL_STAGING: u64 = 8 << 20;
+/// The most scratch memory that a place gets. A step that needs more runs in rounds.
+pub const MAX_SCRATCH: u64 = 64 << 20;
+/// As many as the engine keeps copies of a batch's inputs.
+pub const PIPELINED_BATCHES: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum KvType {
@@ -27,11 +31,21 @@ pub struct ContextShape {
     pub context: u32,
     pub parallel: u32,
     pub kv: KvType,
-    /// The most tokens in one engine step.
+    /// The most tokens that the engine computes at once.
     pub batch: u32,
+    /// A step may hold several batches, which follow each other through the cards.
+    pub pipelined: bool,
 }
 
 impl ContextShape {
+    /// The most tokens in one step.
+    pub fn longest_step(self) -> u32 {
+        match self.pipelined {
+            true => (PIPELINED_BATCHES * self.batch).min(self.context),
+            false => self.batch,
+        }
+    }
+
     /// The most tokens of one step that have an output.
     pub fn outputs(self, whole_inputs: bool) -> u64 {
         if whole_inputs {
@@ -63,9 +77,12 @@ pub struct Placement {
     pub host_layers: u32,
     /// In the order of the plan's devices.
     pub devices: Vec<DevicePlacement>,
-    /// Bytes for the executor's activations on the host, counted in its `compute`.
+    /// Bytes for the executor's activations on the host, counted in its `compute`: its own scratch
+    /// memory, the rows that cross to a device, and the mailboxes.
     pub host_scratch: u64,
     pub pin: PinDemand,
+    /// The most bytes of experts that may be pinned, where a GPU takes of the same RAM.
+    pub pinnable_experts: Option<u64>,
     /// `None` where every weight on the host stays in the file's layout.
     pub repacking: Option<Repacking>,
 }
@@ -98,15 +115,34 @@ pub struct DevicePlacement {
     /// Bytes for the executor's activations, counted in the plan's `compute`. Every device with
     /// a cache, cold experts or a stream needs some; a step that needs more runs in rounds.
     pub scratch: u64,
-    /// Bytes through which a prefill streams the host's experts, counted in `compute`.
-    /// At most one device has any.
+    /// Bytes through which a prefill passes groups of experts, the host's and the device's own.
+    /// They are counted in `compute`.
     pub stream: u64,
+    /// Bytes of pinned host memory for the executor's copies while decoding.
+    pub mailbox: u64,
+}
+
+impl Placement {
+    /// The least that it needs.
+    pub(crate) fn staging(&self) -> u64 {
+        MIN_STAGING * u64::from(self.devices.iter().any(|it| it.hot_cache + it.stream > 0))
+    }
+
+    /// Whether the host's threads and a local GPU take turns in each layer.
+    pub fn shares_layers_with_gpu(&self) -> bool {
+        self.devices.iter().any(|device| device.mailbox > 0)
+    }
 }
 
 impl DevicePlacement {
     /// Whether ggml's scheduler knows it. It does not know a device that serves only the executor.
     pub fn is_scheduled(&self) -> bool {
         self.dense_layers > 0 || !self.expert_layers.is_empty() || !self.tensors.is_empty()
+    }
+
+    /// Whether the executor gives it any experts.
+    pub fn serves_executor(&self) -> bool {
+        self.hot_cache + self.stream > 0 || !self.cold.is_empty()
     }
 
     /// Whether it takes over the host's dense products in a prefill, as a local GPU does. It takes
@@ -137,6 +173,10 @@ pub struct Usage {
     /// In the order of the placement's devices.
     pub devices: Vec<PlaceUsage>,
     pub host: PlaceUsage,
+    /// What the engine and the mailboxes page-lock by themselves.
+    pub pinned_buffers: u64,
+    /// Each device that was given experts and lacks an operation of theirs, with that operation.
+    pub refusals: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_api::{Place, Plan, size_text};
 
-use crate::{DeviceAddress, PlaceUsage, Placement, Usage};
+use crate::{BATCH, Device, DeviceAddress, PlaceUsage, Placement, Usage};
 
 /// How many dry runs a load may take before it gives up on a plan that keeps exceeding a budget.
 const MAX_CHECKS: usize = 4;
@@ -25,8 +25,10 @@ pub struct Planned {
 pub(crate) struct HostFacts {
     /// For the host and the unified devices together.
     pub ram: u64,
-    /// For each of the plan's devices.
-    pub unified: Vec<bool>,
+    /// Each of the plan's, with the bytes of its whole layers of experts.
+    pub devices: Vec<(Device, u64)>,
+    /// By the pin cap and the policy.
+    pub may_pin: u64,
     pub lazy: u64,
     pub mmap: bool,
     pub repacked_experts: u64,
@@ -35,7 +37,7 @@ pub(crate) struct HostFacts {
 /// What a model holds in the ledger.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Booking {
-    /// The host's total and that of every unified device, as they share the RAM.
+    /// The host's total, and what unified devices take of the same RAM.
     pub host: u64,
     /// By name. A unified device's bytes are here too, against its own budget.
     pub devices: BTreeMap<String, u64>,
@@ -54,12 +56,8 @@ impl Planned {
     #[must_use]
     pub fn measured(&self, usage: &Usage) -> Planned {
         let mut measured = self.clone();
-        for (place, used) in measured.plan.devices.iter_mut().zip(&usage.devices) {
-            let whole = if place.expert_layers.is_empty() {
-                0
-            } else {
-                place.hot
-            };
+        let devices = measured.plan.devices.iter_mut().zip(&usage.devices);
+        for ((place, used), &(_, whole)) in devices.zip(&self.host.devices) {
             record(place, used, whole);
         }
         let host = PlaceUsage {
@@ -71,6 +69,11 @@ impl Planned {
             // A dry run copies nothing, so it leaves out the experts that devices hold too.
             measured.plan.host.cold = self.plan.host.cold.max(host.cold);
         }
+        // A back end that lacks flash attention takes a larger mask, for one.
+        let (pin, staging) = (&mut measured.placement.pin, self.placement.staging());
+        let more = (usage.pinned_buffers + staging).saturating_sub(pin.min);
+        (pin.min, pin.max) = (pin.min + more, pin.max + more);
+        measured.plan.pin = pin.max.min(self.host.may_pin);
         measured.settle_host();
         measured
     }
@@ -117,11 +120,14 @@ impl Planned {
     }
 
     fn unified_bytes(&self) -> u64 {
-        let devices = self.plan.devices.iter().zip(&self.host.unified);
+        let devices = self.plan.devices.iter().zip(&self.host.devices);
         devices
-            .filter(|(_, unified)| **unified)
-            .map(|(place, _)| place.total)
+            .map(|(place, (device, _))| device.of_ram(place.total))
             .sum()
+    }
+
+    pub(crate) fn hot(&self) -> u64 {
+        self.plan.devices.iter().map(|place| place.hot).sum()
     }
 
     fn places(&self) -> impl Iterator<Item = &Place> {
@@ -148,6 +154,10 @@ pub struct Margins {
     bytes: BTreeMap<String, u64>,
     /// Spreading tensors turned out to cost more than it saves.
     pub(crate) whole_layers_only: bool,
+    /// So did a larger batch.
+    pub(crate) usual_batch_only: bool,
+    /// For each device that turned out to lack one, an operation of the experts.
+    refusals: BTreeMap<String, String>,
     dry_runs: usize,
 }
 
@@ -160,7 +170,21 @@ impl Margins {
         planned: &Planned,
         usage: &Usage,
     ) -> Result<Option<Planned>, String> {
+        let known = self.refusals.len();
+        self.refusals.extend(usage.refusals.iter().cloned());
+        if self.refusals.len() > known {
+            return Ok(None);
+        }
         let measured = planned.measured(usage);
+        // What the survey missed grows with the batch, and a margin for it would outlast its cause.
+        let has_grown = (planned.places().zip(measured.places()))
+            .any(|(before, after)| 2 * after.compute > 3 * before.compute);
+        let is_too_large = (has_grown && measured.over_budget().is_some())
+            || measured.plan.pin < measured.placement.pin.min;
+        if is_too_large && planned.plan.batch > BATCH && !self.usual_batch_only {
+            self.usual_batch_only = true;
+            return Ok(None);
+        }
         let Some(place) = measured.over_budget() else {
             return Ok(Some(measured));
         };
@@ -195,6 +219,10 @@ impl Margins {
             let margin = self.bytes.entry(before.name.clone()).or_default();
             *margin = surplus.max(*margin);
         }
+    }
+
+    pub(crate) fn refusal(&self, device: &str) -> Option<&String> {
+        self.refusals.get(device)
     }
 
     pub(crate) fn of(&self, place: &str) -> u64 {

@@ -7,12 +7,15 @@ use crate::partial::{PartialPlan, Problem};
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
-    CONTEXT_MULTIPLE, ContextLength, ContextSettings, KvType, Margins, PlanInput, Planned, Refusal,
-    Shortfall, experts, joint,
+    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, KvType, Margins, PlanInput, Planned,
+    Refusal, Shortfall, batch, experts, joint,
 };
 
 /// `context = "max"` spills to the host or to disk only if the model has to at this context too.
 const MODEST_CONTEXT: u32 = 4096;
+
+/// A cut into whole layers needs about this percentage of the experts' room for its unevenness.
+const CUT_SLACK: u64 = 10;
 
 /// Places a model within the machine's budgets. The same input always gives the same plan.
 ///
@@ -23,21 +26,57 @@ pub fn plan(input: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
     let planner = Planner {
         input: *input,
         margins,
-        pools: &Pools::resolve(input)?,
+        pools: &Pools::resolve(input, margins)?,
     };
     let trained = input.survey.trained_context;
+    let is_max = input.settings.context == ContextLength::Max;
+    let [modest, default] = [
+        MODEST_CONTEXT.min(trained),
+        ContextLength::Default.tokens(trained),
+    ]
+    .map(|context| is_max.then(|| planner.plan_at(context)).flatten());
+    let is_quick = |planned: &Planned| {
+        (modest.iter().all(|modest| !starts_a_spill(planned, modest)))
+            && (default
+                .iter()
+                .all(|default| keeps_its_experts(planned, default)))
+    };
     let context = match input.settings.context {
-        ContextLength::Max => planner.max_context(),
+        ContextLength::Max => {
+            (planner.largest(trained, is_quick)).unwrap_or(CONTEXT_MULTIPLE.min(trained))
+        }
         length => length.tokens(trained),
     };
-    let problem = planner.problem(context).ok_or_else(|| {
+    let problem = planner.usual_problem(context).ok_or_else(|| {
         let (model, kv) = (input.model, input.settings.kv);
         Refusal::Invalid(format!(
             "{model} was not surveyed with context = {context} and kv = \"{kv}\""
         ))
     })?;
-    let planned = arrange(&problem).map(finish);
-    planned.ok_or_else(|| planner.refuse(&problem))
+    let partial = arrange(&problem).ok_or_else(|| planner.refuse(&problem))?;
+    let usual = finish(partial.clone());
+    let is_free =
+        input.settings.batch.is_none() && !input.survey.whole_inputs && !margins.usual_batch_only;
+    let larger = (batch::LARGER.into_iter())
+        .filter(|&(tokens, _)| is_free && tokens <= context && batch::gains(&partial, tokens))
+        .find_map(|(tokens, percent)| {
+            let larger = arrange(&planner.problem(context, tokens)?).map(finish)?;
+            (batch::is_worth(&usual, &larger, percent) && is_quick(&larger)).then_some(larger)
+        });
+    Ok(larger.unwrap_or(usual))
+}
+
+/// A longer context would always fit by moving layers to the host or experts to disk, at a fraction
+/// of the speed. So it may do that only if a modest context has to as well.
+fn starts_a_spill(planned: &Planned, modest: &Planned) -> bool {
+    let spills = |planned: &Planned| planned.placement.host_layers > 0;
+    let reads_disk = |planned: &Planned| planned.plan.host.mapped > planned.host.lazy;
+    spills(planned) > spills(modest) || reads_disk(planned) > reads_disk(modest)
+}
+
+/// Nor may it put more on disk than the default context does, or give up half of its hot experts.
+fn keeps_its_experts(planned: &Planned, default: &Planned) -> bool {
+    planned.plan.host.mapped <= default.plan.host.mapped && 2 * planned.hot() >= default.hot()
 }
 
 #[derive(Clone, Copy)]
@@ -48,18 +87,22 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn problem(&self, context: u32) -> Option<Problem<'a>> {
+    fn usual_problem(&self, context: u32) -> Option<Problem<'a>> {
+        self.problem(context, self.input.settings.batch.unwrap_or(BATCH))
+    }
+
+    fn problem(&self, context: u32, batch: u32) -> Option<Problem<'a>> {
         let (survey, settings) = (self.input.survey, self.input.settings);
         Some(Problem {
             input: self.input,
             margins: self.margins,
             pools: self.pools,
-            sizes: Sizes::new(survey, settings.shape(context, survey.whole_inputs))?,
+            sizes: Sizes::new(survey, settings, context, batch)?,
         })
     }
 
     fn plan_at(&self, context: u32) -> Option<Planned> {
-        arrange(&self.problem(context)?).map(finish)
+        arrange(&self.usual_problem(context)?).map(finish)
     }
 
     /// The largest context up to `limit` whose plan is `good`.
@@ -69,22 +112,6 @@ impl<'a> Planner<'a> {
         let most = u64::from(limit.div_ceil(CONTEXT_MULTIPLE));
         let count = first_where(1..most + 1, too_long) - 1;
         (count > 0).then(|| context(count))
-    }
-
-    /// A longer context would always fit by moving layers to the host or experts to disk, at a
-    /// fraction of the speed. So it may do that only if a modest context has to as well.
-    fn max_context(&self) -> u32 {
-        let survey = self.input.survey;
-        let spills = |planned: &Planned| planned.placement.host_layers > 0;
-        let reads_disk = |planned: &Planned| planned.plan.host.mapped > survey.lazy;
-        let modest = self.plan_at(MODEST_CONTEXT.min(survey.trained_context));
-        let no_slower = |planned: &Planned| {
-            modest.as_ref().is_none_or(|modest| {
-                spills(planned) <= spills(modest) && reads_disk(planned) <= reads_disk(modest)
-            })
-        };
-        self.largest(survey.trained_context, no_slower)
-            .unwrap_or(CONTEXT_MULTIPLE.min(survey.trained_context))
     }
 
     fn refuse(&self, problem: &Problem) -> Refusal {
@@ -160,8 +187,21 @@ fn with_executor<'a>(problem: &'a Problem<'a>) -> Option<PartialPlan<'a>> {
     if problem.sizes.all_experts() == 0 {
         return Some(plan);
     }
-    let cached = |plan: &PartialPlan| plan.sum(|held| held.cache);
+    let cached = |plan: &PartialPlan| plan.sum(|held| held.cache + held.whole);
+    // Only the device that runs a layer can keep its experts whole, with no wait for the host. So
+    // where they nearly fit, the layers are cut again by what each would bring along.
+    let all = problem.sizes.all_experts();
+    let is_nearly_whole = |plan: &PartialPlan| 2 * plan.sum(|held| held.whole) > all;
     let even = experts::tiers(plan);
+    let cached_percent = (100 * cached(&even) / all).saturating_sub(CUT_SLACK);
+    let along = (!is_nearly_whole(&even)).then(|| {
+        Dense {
+            cached_percent,
+            ..widest
+        }
+        .on_devices()
+    });
+    let even = (along.flatten().map(experts::tiers).filter(is_nearly_whole)).unwrap_or(even);
     let spared = sparing(widest, pools.hot.all()).and_then(|dense| dense.on_devices());
     let spared = spared.map(experts::tiers);
     Some(spared.filter(|s| cached(s) > cached(&even)).unwrap_or(even))

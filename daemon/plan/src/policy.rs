@@ -4,8 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ContextShape, KvType};
 
-/// The most tokens in one engine step.
+/// The batch, unless the planner or the config chooses another.
 pub const BATCH: u32 = 512;
+
+/// A survey measures this batch too, and others are read off the line through the two.
+pub const LARGE_BATCH: u32 = 2048;
 
 /// The engine rounds a context up to a multiple of this.
 pub const CONTEXT_MULTIPLE: u32 = 256;
@@ -78,6 +81,8 @@ pub struct ContextSettings {
     pub context: ContextLength,
     pub parallel: u32,
     pub kv: KvType,
+    /// `None` is the planner's choice.
+    pub batch: Option<u32>,
     /// With `false`, the host's weights are copied into memory, so they all have to fit there.
     pub mmap: bool,
 }
@@ -88,14 +93,15 @@ impl Default for ContextSettings {
             context: ContextLength::Default,
             parallel: 4,
             kv: KvType::F16,
+            batch: None,
             mmap: true,
         }
     }
 }
 
 impl ContextSettings {
-    /// These settings with the context settled.
-    pub fn shape(&self, context: u32, whole_inputs: bool) -> ContextShape {
+    /// These settings with the context and the batch settled.
+    pub fn shape(&self, context: u32, batch: u32, whole_inputs: bool) -> ContextShape {
         ContextShape {
             context,
             parallel: self.parallel,
@@ -103,8 +109,9 @@ impl ContextSettings {
             batch: if whole_inputs {
                 context
             } else {
-                BATCH.min(context)
+                batch.min(context)
             },
+            pipelined: false,
         }
     }
 }

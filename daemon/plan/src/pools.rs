@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::{Device, DeviceKind, HOST, PlanInput, Refusal, Strategy};
+use crate::{Device, DeviceKind, HOST, Margins, PlanInput, Refusal, Strategy};
 
 /// The engine takes 16 back ends, of which the CPU and the executor are two.
 const MAX_DEVICES: usize = 14;
@@ -69,11 +69,11 @@ impl DevicePool {
 }
 
 impl Pools {
-    pub fn resolve(input: &PlanInput) -> Result<Self, Refusal> {
+    pub fn resolve(input: &PlanInput, margins: &Margins) -> Result<Self, Refusal> {
         let (policy, devices) = (input.policy, &input.machine.devices);
         let dense = members(input, "dense", &policy.dense)?;
         let hot = members(input, "hot", &policy.hot)?;
-        let cold = members(input, "cold", &policy.cold)?;
+        let mut cold = members(input, "cold", &policy.cold)?;
         if dense.iter().rev().skip(1).any(Option::is_none) {
             return Err(invalid(input, "\"host\" must come last in `dense`"));
         }
@@ -96,7 +96,7 @@ impl Pools {
             None => local.collect(),
         };
         let chosen = DevicePool::fewest_of(candidates, devices);
-        let hot = match (&policy.hot, &policy.dense) {
+        let mut hot = match (&policy.hot, &policy.dense) {
             (Some(_), _) => DevicePool::named(hot),
             (None, Some(_)) if policy.named_devices().next().is_some() => {
                 DevicePool::named(dense.clone())
@@ -107,6 +107,9 @@ impl Pools {
             Some(_) => DevicePool::named(dense),
             None => chosen,
         };
+        let is_able = |&device: &usize| margins.refusal(&devices[device].name).is_none();
+        hot.choices.iter_mut().for_each(|set| set.retain(is_able));
+        cold.retain(|member| member.as_ref().is_none_or(is_able));
         Ok(Self {
             dense,
             spill,

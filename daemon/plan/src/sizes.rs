@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use crate::cut::{Run, Sums};
-use crate::{Compute, ContextShape, Experts, Survey};
+use crate::{Compute, ContextSettings, ContextShape, Experts, MAX_SCRATCH, Survey};
 
-const MAX_SCRATCH: u64 = 256 << 20;
+/// A prefill passes experts through three buffers. Each takes about this much, within these counts
+/// of experts: more would mean idle blocks, and fewer too many launches.
+const STREAM_BUFFER: u64 = 48 << 20;
+const STREAM_SLOTS: (u64, u64) = (4, 32);
 
-/// A prefill fills one batch of this many experts while it computes another.
-const STREAMED_EXPERTS: u64 = 8;
+/// A prompt of up to this many tokens takes the decode path.
+const FEW_TOKENS: u32 = 8;
 
 pub struct Sizes<'a> {
     pub survey: &'a Survey,
@@ -20,25 +23,49 @@ pub struct Sizes<'a> {
     /// The executor's activations for a whole batch.
     pub scratch: u64,
     pub stream: u64,
+    /// On the host, a batch's input and the rows that go to a device.
+    pub rows: u64,
+    pub mailbox: u64,
     /// One token's experts of each layout. A smaller cache is of no use.
     pub least_cache: u64,
 }
 
 impl<'a> Sizes<'a> {
     /// `None` when the survey does not cover this shape.
-    pub fn new(survey: &'a Survey, shape: ContextShape) -> Option<Self> {
-        let sample = survey.at(shape.context, shape.kv)?;
+    pub fn new(
+        survey: &'a Survey,
+        settings: ContextSettings,
+        context: u32,
+        batch: u32,
+    ) -> Option<Self> {
+        let sample = survey.at(context, settings.kv, batch)?;
+        let shape = settings.shape(context, batch, survey.whole_inputs);
         let layers = || survey.layers.iter();
         let layouts: BTreeMap<u32, Experts> = layers()
             .filter_map(|layer| layer.experts)
             .map(|experts| (experts.layout, experts))
             .collect();
-        let each = || layouts.values().map(Experts::each);
         let used = u64::from(survey.experts_used);
         let scratch = layouts.values().map(|experts| {
             (used * u64::from(shape.batch) * experts.scratch_per_use() + (64 << 10))
                 .min(MAX_SCRATCH)
         });
+        let stream = layouts.values().map(|experts| {
+            let slots = (STREAM_BUFFER / experts.each()).clamp(STREAM_SLOTS.0, STREAM_SLOTS.1);
+            // Each tensor is padded.
+            3 * (slots.min((experts.count / 4).max(2).into()) * experts.each() + (16 << 10))
+        });
+        let widest = |of: fn(&Experts) -> u32| layouts.values().map(of).max().unwrap_or(0);
+        let (row, ids) = (
+            4 * u64::from(widest(|it| it.width)),
+            4 * u64::from(widest(|it| it.count)),
+        );
+        let (tokens, count) = (
+            u64::from(shape.parallel.max(FEW_TOKENS)),
+            layers().count() as u64,
+        );
+        // Rows in both directions, the router's ids, and for each layer its slot table or its letter.
+        let mailbox = tokens * (2 * used * row + ids) + count * (ids + 4 * used * tokens + 256);
         Some(Self {
             survey,
             shape,
@@ -47,8 +74,10 @@ impl<'a> Sizes<'a> {
             state: Sums::new(sample.state),
             experts: Sums::new(layers().map(|layer| layer.expert_bytes())),
             scratch: scratch.max().unwrap_or(0),
-            stream: 2 * STREAMED_EXPERTS * each().max().unwrap_or(0),
-            least_cache: used * each().sum::<u64>(),
+            stream: stream.max().unwrap_or(0),
+            rows: u64::from(shape.batch) * (used + 1) * row,
+            mailbox: mailbox.next_multiple_of(64 << 10) * u64::from(row > 0),
+            least_cache: used * layouts.values().map(Experts::each).sum::<u64>(),
         })
     }
 

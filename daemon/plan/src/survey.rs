@@ -26,7 +26,7 @@ pub struct Survey {
     pub whole_inputs: bool,
     /// How many experts a token goes through in a layer.
     pub experts_used: u32,
-    /// For each KV type that the model can use, at least one. Ordered by context.
+    /// For each KV type that the model can use, at least one. Ordered by batch, and then by context.
     pub samples: Vec<Sample>,
     pub kernels: OwnKernels,
 }
@@ -95,6 +95,8 @@ pub struct Experts {
 pub struct Sample {
     pub context: u32,
     pub kv: KvType,
+    /// As it was asked for. A shorter context, or an encoder, has another.
+    pub batch: u32,
     /// For each of the survey's layers.
     pub state: Vec<u64>,
     pub compute: Compute,
@@ -138,35 +140,54 @@ impl Survey {
         self.layers.iter().map(Layer::expert_bytes).sum()
     }
 
-    /// The sizes at `context`: exact where it was sampled, else on the line through the nearest
-    /// samples. `None` when the samples of this KV type do not say.
-    pub fn at(&self, context: u32, kv: KvType) -> Option<Sample> {
+    /// The sizes at this context and batch: exact where they were sampled, else on the lines through
+    /// the nearest samples. `None` when the samples of this KV type do not say.
+    pub fn at(&self, context: u32, kv: KvType, batch: u32) -> Option<Sample> {
         let samples: Vec<&Sample> = self.samples.iter().filter(|s| s.kv == kv).collect();
-        let above = samples.partition_point(|sample| sample.context < context);
-        if above == 0 {
-            return samples.first().map(|&first| Sample {
+        let at_context = |samples: &[&Sample]| {
+            let above = samples.partition_point(|sample| sample.context < context);
+            if above == 0 {
+                return Some(Sample {
+                    context,
+                    ..samples[0].clone()
+                });
+            }
+            let above = above.min(samples.len() - 1);
+            let ends = [samples[above.checked_sub(1)?], samples[above]];
+            Some(Sample {
                 context,
-                ..first.clone()
-            });
-        }
-        let above = above.min(samples.len() - 1);
-        let (low, high) = (samples[above.checked_sub(1)?], samples[above]);
-        let line = |from: u64, to: u64| {
-            let run = i128::from(high.context - low.context);
-            let rise = (i128::from(to) - i128::from(from)) * i128::from(context - low.context);
-            (i128::from(from) + rise / run).max(from.min(to).into()) as u64
+                ..on_line(ends, |it| it.context, context)
+            })
         };
-        let state = low.state.iter().zip(&high.state);
+        let mut batches = samples.chunk_by(|a, b| a.batch == b.batch).map(at_context);
+        let low = batches.next()??;
+        if batch == low.batch {
+            return Some(low);
+        }
+        let high = batches.next()?.filter(|_| batch > low.batch)?;
         Some(Sample {
-            context,
-            kv,
-            state: state.map(|(&from, &to)| line(from, to)).collect(),
-            compute: Compute {
-                layers: line(low.compute.layers, high.compute.layers),
-                output: line(low.compute.output, high.compute.output),
-                experts: line(low.compute.experts, high.compute.experts),
-                inputs: line(low.compute.inputs, high.compute.inputs),
-            },
+            batch,
+            ..on_line([&low, &high], |it| it.batch, batch)
         })
+    }
+}
+
+/// The sizes where `axis` is `at`, which is past the first sample's.
+fn on_line([low, high]: [&Sample; 2], axis: fn(&Sample) -> u32, at: u32) -> Sample {
+    let line = |from: u64, to: u64| {
+        let rise = (i128::from(to) - i128::from(from)) * i128::from(at - axis(low));
+        (i128::from(from) + rise / i128::from(axis(high) - axis(low))).max(from.min(to).into())
+            as u64
+    };
+    let state = low.state.iter().zip(&high.state);
+    Sample {
+        state: state.map(|(&from, &to)| line(from, to)).collect(),
+        compute: Compute {
+            layers: line(low.compute.layers, high.compute.layers),
+            output: line(low.compute.output, high.compute.output),
+            experts: line(low.compute.experts, high.compute.experts),
+            inputs: line(low.compute.inputs, high.compute.inputs),
+        },
+        ..*low
     }
 }

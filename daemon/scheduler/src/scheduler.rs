@@ -211,12 +211,16 @@ impl Scheduler {
         let embeds_now = self.running.iter().any(embeds)
             && (self.last_output == Output::Logits
                 || self.running.iter().filter(is_ready).all(embeds));
-        let mut room = self.shape.batch as usize;
         let decoding = self
             .running
             .iter()
             .filter(|it| matches!(it.phase, Phase::Decode | Phase::Sampling));
-        let mut for_prompts = match decoding.count() {
+        let decoding = decoding.count();
+        let mut room = match decoding {
+            0 => self.shape.longest_step(),
+            _ => self.shape.batch,
+        } as usize;
+        let mut for_prompts = match decoding {
             0 => room,
             count => (room / PROMPT_SHARE).max(1).min(room.saturating_sub(count)),
         };

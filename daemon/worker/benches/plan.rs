@@ -67,6 +67,7 @@ fn planning(survey: &Survey, settings: ContextSettings, scale: u64) -> Duration 
         unified: false,
         memory: gib * GIB * scale,
         budget: gib * GIB * scale,
+        dedicated: 0,
     };
     let machine = Machine {
         host: Host {

@@ -17,3 +17,10 @@ pub fn cores() -> u32 {
         physical => physical.min(allowed) as u32,
     }
 }
+
+/// The same, but one hardware thread is left to drive the GPU. A team's thread that had to share its
+/// own would hold all the others up.
+pub(crate) fn cores_beside_gpu() -> u32 {
+    let allowed = thread::available_parallelism().map_or(1, usize::from) as u32;
+    cores().min(allowed - 1).max(1)
+}

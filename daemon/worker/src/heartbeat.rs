@@ -125,6 +125,7 @@ mod tests {
             outputs: 1,
             cache: CacheType::F16,
             threads: 1,
+            step: 8,
         };
         let (mut context, mut batch) = (Context::new(&model, &options).unwrap(), Batch::default());
         batch.push(1, 0, 0, true);

@@ -14,7 +14,7 @@ use crate::model::Model;
 use crate::server::{MODEL_NAME, PARALLEL};
 
 pub const COMPLETIONS: &str = "/v1/completions";
-const PREFILL_TOKENS: usize = 512;
+pub const PREFILL_TOKENS: usize = 512;
 const PREFIX_TOKENS: usize = 1000;
 const SUFFIX_TOKENS: usize = 8;
 const TOKENS_OF_EACH_CLIENT: usize = 64;
@@ -102,9 +102,13 @@ impl Client<'_> {
 
     /// Tokens a second, of a prompt that the server has not seen.
     pub fn prefill(&self) -> f64 {
-        let prompt = random_tokens(self.model, PREFILL_TOKENS, 2 * self.round);
-        let timed = self.complete(json!(prompt), 1);
-        (PREFILL_TOKENS - timed.cached_tokens) as f64 / timed.first
+        self.prefill_of(PREFILL_TOKENS)
+    }
+
+    pub fn prefill_of(&self, tokens: usize) -> f64 {
+        let seed = 2 * self.round + (((tokens ^ PREFILL_TOKENS) as u64) << 32);
+        let timed = self.complete(json!(random_tokens(self.model, tokens, seed)), 1);
+        (tokens - timed.cached_tokens) as f64 / timed.first
     }
 
     /// Prefill and then decode, in tokens a second, after `depth` tokens of context. Each prompt

@@ -1,6 +1,7 @@
 //! Measures berthd against llama.cpp's server. docs/performance.md describes the method.
 
 mod client;
+mod cuda_calls;
 mod gpu;
 mod host;
 mod isolation;
@@ -25,6 +26,8 @@ enum Command {
     Host(host::Options),
     /// One step of the check on a GPU
     Gpu(gpu::Options),
+    /// Counts what berth and the plain engine ask of CUDA. `make test-cuda-calls` runs it
+    CudaCalls(cuda_calls::Options),
     /// Measures berth alone, with ever larger prompts and with a crowd of clients
     Scale,
 }
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Host(options) => host::run(&options),
         Command::Gpu(options) => gpu::run(&options),
+        Command::CudaCalls(options) => attempt(|| cuda_calls::run(&options)),
         Command::Scale => attempt(|| {
             scale::run();
             isolation::constraints();

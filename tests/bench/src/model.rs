@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use berth_store::ModelFiles;
-use berth_test_models::Spec;
+use berth_test_models::{Shape, Spec};
 
 use crate::Result;
 use crate::server::PARALLEL;
@@ -53,6 +53,16 @@ impl Model {
             layers: count("block_count").unwrap_or(0),
             vocabulary: input.dims[1] as u32,
             shards: files.shards().to_vec(),
+        })
+    }
+
+    /// A sparse file, whose weights are all zero.
+    pub fn hollow(shape: &Shape, folder: &Path) -> Result<Self> {
+        let path = folder.join("hollow.gguf");
+        shape.write(&path);
+        Ok(Self {
+            generated: true,
+            ..Self::open(&path)?
         })
     }
 

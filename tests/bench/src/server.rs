@@ -34,11 +34,12 @@ pub struct Berth(Daemon);
 
 impl Berth {
     /// `config` is lines of dotted keys, which must make the policy `bench`.
-    pub fn start(model: &Model, threads: u32, config: &str) -> Self {
+    pub fn start(model: &Model, threads: impl Into<Option<u32>>, config: &str) -> Self {
         let (path, context) = (json!(model.path), model.context);
+        let threads = threads.into().map(|count| format!("\nthreads = {count}"));
         let keys = format!(
-            "path = {path}\npolicy = \"bench\"\nthreads = {threads}\n\
-             context = {context}\nparallel = {PARALLEL}"
+            "path = {path}\npolicy = \"bench\"\ncontext = {context}\nparallel = {PARALLEL}{}",
+            threads.unwrap_or_default()
         );
         let line = |key| format!("\nmodels.{MODEL_NAME}.{key}");
         let keys: String = keys.lines().map(line).collect();
@@ -49,6 +50,14 @@ impl Berth {
 
     pub fn status(&self) -> ModelStatus {
         self.0.model(MODEL_NAME)
+    }
+
+    /// Experts are pinned after the load and after each request, while the model is idle.
+    pub fn wait_for_pins(&self) {
+        let mut earlier = None;
+        while earlier.replace(self.status().pinned) != earlier {
+            std::thread::sleep(Duration::from_millis(600));
+        }
     }
 }
 

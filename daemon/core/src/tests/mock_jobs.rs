@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use berth_plan::{
-    DeviceAddress, DeviceKind, FoundDevice, Layer, PlaceUsage, Placement, Sample, Survey, Usage,
-    Weight,
+    BATCH, DeviceAddress, DeviceKind, FoundDevice, Layer, PlaceUsage, Placement, Sample, Survey,
+    Usage, Weight,
 };
 use berth_protocol::ModelSpec;
 
@@ -44,6 +44,7 @@ impl World {
             // For each of the four requests at once.
             logits: MIB / 4,
             samples: vec![Sample {
+                batch: BATCH,
                 context: 256,
                 state: vec![0; LAYERS as usize],
                 ..Sample::default()
@@ -70,6 +71,7 @@ impl World {
                 .map(|device| place(device.dense_layers))
                 .collect(),
             host: place(placement.host_layers),
+            ..Usage::default()
         }
     }
 
@@ -81,6 +83,7 @@ impl World {
             kind,
             uuid: None,
             memory: CARD_MEMORY,
+            dedicated: 0,
         };
         let card = |index| {
             found(

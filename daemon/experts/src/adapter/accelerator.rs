@@ -3,10 +3,11 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use berth_ggml::{BufferType, CustomDevice, Device, Tensor, sys};
+use berth_ggml::{BufferType, CustomDevice, Device, Optimize, Tensor, sys};
 use berth_host::Claims;
 
 use super::shared::Shared;
+use crate::subgraph;
 
 /// That of the CPU's own buffers, and of tensors in a GGUF file.
 const ALIGNMENT: usize = 32;
@@ -21,9 +22,29 @@ pub(super) fn device(shared: &'static Shared, claims: Claims) -> Device {
     unsafe { Accelerator { shared, claims }.into_device(Accelerator::functions()) }
 }
 
+unsafe extern "C" fn observe(
+    backend: sys::ggml_backend_t,
+    graph: *mut sys::ggml_cgraph,
+    _: *mut sys::ggml_backend_graph_optimize_params,
+) {
+    // SAFETY: ggml passes a back end of our device, and a live graph.
+    let (shared, nodes) = unsafe {
+        (
+            Accelerator::of((*backend).device).shared,
+            Tensor::nodes(graph),
+        )
+    };
+    for segment in subgraph::segments(&nodes, shared.weights_type) {
+        if let Some(layer) = segment.layer {
+            shared.observe(&nodes[segment.nodes], layer);
+        }
+    }
+}
+
 impl CustomDevice for Accelerator {
     const NAME: &CStr = c"Experts";
     const KIND: sys::ggml_backend_dev_type = sys::GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    const OPTIMIZE: Optimize = Some(observe);
 
     /// The CPU's, so that both share one compute buffer and no weight is offered to this device.
     fn buffer_type(&self) -> BufferType {

@@ -7,13 +7,15 @@ mod accelerator;
 mod proxy;
 mod shared;
 
-use berth_ggml::{BufferType, Device, ModelOptions};
+use berth_ggml::{BufferType, Device, Model, ModelOptions};
 use berth_host::Claims;
 use berth_protocol::HostKernels;
 
 pub use self::accelerator::mapped_type;
 use self::shared::Shared;
 use crate::names::expert_pattern;
+use crate::weights::ExpertWeights;
+use crate::{Result, support};
 
 /// Joins the engine's devices for one model to its executor. Like those, it is never freed.
 #[derive(Clone, Copy)]
@@ -45,6 +47,8 @@ impl Adapters {
         let shared: &Shared = Box::leak(Box::new(Shared {
             weights_type: accelerator::weights_type(),
             instructions,
+            weights: Default::default(),
+            programs: Default::default(),
             dense_devices,
             backends: Default::default(),
             state: Default::default(),
@@ -70,6 +74,31 @@ impl Adapters {
                 .push((expert_pattern(layers), shared.weights_type));
         }
         Self(shared)
+    }
+
+    /// Call once the model has been loaded, and before it gets a context. The model has to outlive
+    /// every use of these adapters.
+    pub fn attach(self, model: &Model) -> Result<()> {
+        let weights = ExpertWeights::find(model, self.0.weights_type)?;
+        *self.0.programs() = vec![None; weights.layers.len()];
+        self.0.weights.get_or_init(|| weights);
+        Ok(())
+    }
+
+    pub(crate) fn weights(self) -> &'static ExpertWeights {
+        self.0.weights.get().expect("the model has been attached")
+    }
+
+    /// An operation of the executor's layers that `device` lacks, once the model has had a context.
+    pub fn refusal(self, device: Device) -> Option<String> {
+        let (weights, programs) = (self.weights(), self.0.programs());
+        (weights.layers.iter().zip(&*programs)).find_map(|(layer, known)| {
+            support::refusal(
+                &known.as_ref()?.program,
+                &weights.layouts[layer.layout],
+                device,
+            )
+        })
     }
 
     /// The buffer type of the weights that the executor owns.

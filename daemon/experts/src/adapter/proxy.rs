@@ -4,12 +4,13 @@
 //! long as the experts that they need are there.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::ops::Range;
 use std::sync::Arc;
 
-use berth_ggml::{Backend, BufferType, CustomDevice, Device, Tensor, sys};
+use berth_ggml::{Backend, BufferType, CustomDevice, Device, Optimize, Tensor, sys};
 
 use super::shared::Shared;
-use crate::subgraph;
+use crate::{pieces, subgraph};
 
 static GUID: [u8; 16] = *b"berth gpu proxy.";
 
@@ -35,6 +36,7 @@ struct Proxy {
 impl CustomDevice for Proxy {
     const NAME: &CStr = c"Experts";
     const KIND: sys::ggml_backend_dev_type = sys::GGML_BACKEND_DEVICE_TYPE_GPU;
+    const OPTIMIZE: Optimize = Some(optimize);
 
     fn buffer_type(&self) -> BufferType {
         self.gpu.buffer_type()
@@ -112,7 +114,6 @@ unsafe extern "C" fn start(device: RawDevice, _: *const c_char) -> RawBackend {
             tensor: *const sys::ggml_tensor, to: *mut c_void, offset: usize, bytes: usize
         )),
         cpy_tensor_async: Some(copy),
-        graph_optimize: Some(optimize),
         free: Some(stop),
         ..Proxy::backend(device).iface
     };
@@ -147,7 +148,8 @@ unsafe extern "C" fn copy(
     }
 }
 
-/// Lets the GPU reorder each segment by itself, so that nothing moves into or across a subgraph.
+/// Lets the GPU reorder each segment by itself, so that nothing moves into or across a subgraph. A
+/// shared expert moves up to its layer's subgraph, so that it can run while the host works on that.
 unsafe extern "C" fn optimize(
     proxy: RawBackend,
     graph: *mut sys::ggml_cgraph,
@@ -155,16 +157,33 @@ unsafe extern "C" fn optimize(
 ) {
     // SAFETY: ggml passes the proxy, a live graph and its hooks; each range lies within the graph.
     unsafe {
-        let nodes = Tensor::nodes(graph);
-        for segment in subgraph::segments(&nodes, Proxy::of((*proxy).device).shared.weights_type) {
-            if segment.layer.is_none() {
-                let (start, end) = (segment.nodes.start as i32, segment.nodes.end as i32);
-                let mut view = sys::ggml_graph_view(graph, start, end);
-                with_backend(proxy, |gpu| sys::berth_optimize(gpu, &mut view, hooks));
-            } else if let Some([input, _, output]) = subgraph::boundary(&nodes[segment.nodes]) {
-                // One device writes its rows while another has yet to read the input.
-                sys::berth_keep_until(hooks, input.raw(), output.raw());
+        let (nodes, shared) = (Tensor::nodes(graph), Proxy::of((*proxy).device).shared);
+        let leave_to_gpu = |start: usize, end: usize| {
+            let mut view = sys::ggml_graph_view(graph, start as i32, end as i32);
+            with_backend(proxy, |gpu| sys::berth_optimize(gpu, &mut view, hooks));
+        };
+        let mut before = None;
+        for segment in subgraph::segments(&nodes, shared.weights_type) {
+            let (own, Range { mut start, end }) = (&nodes[segment.nodes.clone()], segment.nodes);
+            if let Some(layer) = segment.layer {
+                shared.observe(own, layer);
+                before = subgraph::boundary(own);
+                if let Some([input, _, output]) = before {
+                    // One device writes its rows while another has yet to read the input.
+                    sys::berth_keep_until(hooks, input.raw(), output.raw());
+                }
+                continue;
             }
+            if let Some([input, _, output]) = before.take()
+                && let Some(run) = pieces::shared_expert(own, output)
+            {
+                std::slice::from_raw_parts_mut((*graph).nodes.add(start), run.end)
+                    .rotate_left(run.start);
+                let last = own[run.clone()].iter().rfind(|node| !node.is_view());
+                sys::berth_keep_until(hooks, input.raw(), last.expect("it has a product").raw());
+                start += run.len();
+            }
+            leave_to_gpu(start, end);
         }
     }
 }

@@ -1,14 +1,14 @@
 //! What a model's adapters share with its executor, and how they run the graphs that they are given.
 
 use std::collections::HashMap;
-use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use berth_ggml::{Backend, BufferType, Device, Tensor, sys};
-use berth_host::Operation;
 use berth_kernels::Instructions;
 
 use crate::dispatch::Dispatcher;
+use crate::pieces::{self, Piece};
+use crate::self_check::LayerProgram;
 use crate::subgraph::{self, ExpertSubgraph};
 use crate::weights::ExpertWeights;
 use crate::{Error, Result};
@@ -19,6 +19,10 @@ pub(crate) struct Shared {
     pub weights_type: BufferType,
     /// `None` where the host uses ggml's kernels throughout.
     pub instructions: Option<Instructions>,
+    /// Known once the model has been loaded.
+    pub weights: OnceLock<ExpertWeights>,
+    /// For each of those layers, as the engine showed it while it made a context.
+    pub programs: Mutex<Vec<Option<LayerProgram>>>,
     /// For each layer, the device that runs all but its experts; `None` is the host.
     pub dense_devices: Vec<Option<Device>>,
     /// A proxy and the executor share one back end on a device, so that their work stays in order.
@@ -34,22 +38,8 @@ pub(crate) struct State {
     /// Why the last step failed.
     pub error: Option<Error>,
     /// The engine runs one graph for many steps, and gives each a new id when it changes.
-    parsed: HashMap<u64, Vec<Parsed>>,
+    parsed: HashMap<u64, Vec<Piece>>,
 }
-
-/// A run of nodes of the engine's graph, by who computes it.
-enum Parsed {
-    Experts(Box<ExpertSubgraph>, View),
-    Dense(Operation),
-    /// For the wrapped GPU, or one thread of the CPU.
-    Forwarded(View),
-}
-
-/// Each has an id of its own, so that a GPU can record it once.
-struct View(sys::ggml_cgraph);
-
-// SAFETY: it is used only by the thread that runs the graph which it views.
-unsafe impl Send for View {}
 
 impl Shared {
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -76,6 +66,26 @@ impl Shared {
         Ok(backend)
     }
 
+    pub(crate) fn programs(&self) -> MutexGuard<'_, Vec<Option<LayerProgram>>> {
+        self.programs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes the program of a subgraph that the engine is laying out. One that cannot be read fails
+    /// the step that runs it.
+    pub(crate) fn observe(&self, nodes: &[Tensor], number: u32) {
+        let (mut programs, weights) = (self.programs(), self.weights.get());
+        if let Some((weights, layer)) = weights.and_then(|it| Some((it, it.index_of(number)?)))
+            && programs[layer].is_none()
+            && let Ok(subgraph) = ExpertSubgraph::parse_program(nodes, number, weights)
+        {
+            programs[layer] = Some(LayerProgram {
+                used: subgraph.ids.size(0),
+                program: subgraph.program,
+                dense_device: self.dense_device(number),
+            });
+        }
+    }
+
     /// Runs a graph's subgraphs, and hands what lies between them to `device`'s own back end.
     ///
     /// # Safety
@@ -87,10 +97,13 @@ impl Shared {
     ) -> sys::ggml_status {
         let mut state = self.state();
         // SAFETY: the caller's promise.
-        unsafe { self.run(&mut state, graph, device) }.unwrap_or_else(|error| {
-            state.error = Some(error);
-            sys::GGML_STATUS_FAILED
-        })
+        match unsafe { self.run(&mut state, graph, device) } {
+            Ok(()) => sys::GGML_STATUS_SUCCESS,
+            Err(error) => {
+                state.error = Some(error);
+                sys::GGML_STATUS_FAILED
+            }
+        }
     }
 
     /// # Safety
@@ -100,82 +113,19 @@ impl Shared {
         state: &mut State,
         graph: *mut sys::ggml_cgraph,
         device: Option<Device>,
-    ) -> Result<sys::ggml_status> {
+    ) -> Result<()> {
         let dispatcher = state.dispatcher.as_mut().ok_or(Error::NotStarted)?;
-        let backend = self.backend(device.unwrap_or(dispatcher.host.device))?;
         // SAFETY: the caller's promise.
         let id = unsafe { (*graph).uid };
         if id == 0 || !state.parsed.contains_key(&id) {
             if state.parsed.len() >= MOST_PARSED_GRAPHS {
                 state.parsed.clear();
             }
+            let (on_gpu, weights) = (device.is_some(), &dispatcher.weights);
             // SAFETY: the caller's promise.
-            let parsed = unsafe { self.parse(graph, device, &dispatcher.weights) }?;
-            state.parsed.insert(id, parsed);
+            let pieces = unsafe { pieces::cut(graph, on_gpu, weights, self.weights_type) }?;
+            state.parsed.insert(id, pieces);
         }
-        for parsed in &state.parsed[&id] {
-            berth_ggml::note_progress();
-            match parsed {
-                Parsed::Experts(subgraph, view) => {
-                    dispatcher.run(subgraph, &mut { view.0 }, device)?
-                }
-                Parsed::Dense(operation) => {
-                    let kernels = dispatcher.kernels.as_mut();
-                    // SAFETY: the caller's promise.
-                    unsafe { operation.run(kernels.expect("only berth's kernels claim these")) };
-                }
-                Parsed::Forwarded(view) => {
-                    // SAFETY: a view of the running graph, whose tensors lie on this device.
-                    let status = unsafe {
-                        sys::ggml_backend_graph_compute_async(*backend.lock(), &mut { view.0 })
-                    };
-                    if status != sys::GGML_STATUS_SUCCESS {
-                        return Ok(status);
-                    }
-                }
-            }
-        }
-        Ok(sys::GGML_STATUS_SUCCESS)
-    }
-
-    /// # Safety
-    /// As for [`Self::compute`]. The result is valid while the engine runs a graph with this id.
-    unsafe fn parse(
-        &self,
-        graph: *mut sys::ggml_cgraph,
-        device: Option<Device>,
-        weights: &ExpertWeights,
-    ) -> Result<Vec<Parsed>> {
-        // SAFETY: the caller's promise.
-        let nodes = unsafe { Tensor::nodes(graph) };
-        // SAFETY: every range below lies within the graph.
-        let view = |range: Range<usize>| unsafe {
-            View(sys::ggml_cgraph {
-                uid: sys::ggml_graph_next_uid(),
-                ..sys::ggml_graph_view(graph, range.start as i32, range.end as i32)
-            })
-        };
-        let forward = |range: Range<usize>| {
-            (!nodes[range.clone()].iter().all(|node| node.is_view()))
-                .then(|| Parsed::Forwarded(view(range)))
-        };
-        let mut parsed = Vec::new();
-        for segment in subgraph::segments(&nodes, self.weights_type) {
-            let mut range = segment.nodes;
-            if let Some(layer) = segment.layer {
-                let subgraph = ExpertSubgraph::parse(&nodes[range.clone()], layer, weights)?;
-                parsed.push(Parsed::Experts(subgraph.into(), view(range)));
-                continue;
-            }
-            for index in range.clone().filter(|_| device.is_none()) {
-                if let Some(operation) = Operation::of(nodes[index]) {
-                    parsed.extend(forward(range.start..index));
-                    parsed.push(Parsed::Dense(operation));
-                    range.start = index + 1;
-                }
-            }
-            parsed.extend(forward(range));
-        }
-        Ok(parsed)
+        dispatcher.run(&state.parsed[&id], device)
     }
 }

@@ -1,6 +1,6 @@
 //! The fused pass against float64.
 
-use berth_kernels::{Activation, ActivationValue, ExpertLayer, Format, Kernels};
+use berth_kernels::{Activation, ActivationValue, Assignment, ExpertLayer, Format, Kernels};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -119,7 +119,12 @@ impl Case {
         let mut output =
             vec![UNTOUCHED; self.input.len() / self.up.columns * USED * self.down.rows];
         kernels.take_input(&layer, &self.input);
-        kernels.run(&layer, rows.iter().copied(), USED, &mut output);
+        let assignments = rows.iter().map(|&(output, expert)| Assignment {
+            expert,
+            input: output / USED,
+            output,
+        });
+        kernels.run(&layer, assignments, &mut output);
         output
     }
 

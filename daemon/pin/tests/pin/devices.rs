@@ -13,6 +13,7 @@ fn devices_are_named_as_nvidia_smi_and_the_engine_name_them() {
             uuid: uuid.into(),
             pci: pci.into(),
             integrated,
+            memory: 24 << 30,
         };
         assert_eq!(
             cuda_devices().unwrap(),

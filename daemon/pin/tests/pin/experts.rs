@@ -68,6 +68,15 @@ impl Experts {
 
     /// Declared after the experts, the pins are dropped before them.
     pub fn pins(&self, uploads: Option<u64>, cards: &[u32]) -> Pins {
+        self.limited_pins(uploads, cards, None)
+    }
+
+    pub fn limited_pins(
+        &self,
+        uploads: Option<u64>,
+        cards: &[u32],
+        most_experts: Option<u64>,
+    ) -> Pins {
         let setup = PinSetup {
             experts: Self::tensors()
                 .map(|tensor| self.addresses(tensor))
@@ -76,6 +85,7 @@ impl Experts {
             engine: 0,
             uploads,
             cuda: (!cards.is_empty()).then(|| CudaRegistry::new(cards).unwrap()),
+            most_experts,
         };
         // SAFETY: the memory is as `backing` says, is never written, and outlives the pins.
         unsafe { Pins::new(setup) }

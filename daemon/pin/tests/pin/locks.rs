@@ -35,6 +35,17 @@ fn the_kernel_locks_what_is_reported_as_the_lease_grows_and_shrinks() {
     });
 }
 
+#[test]
+fn a_limit_on_the_experts_holds_whatever_the_lease() {
+    alone(|| {
+        let experts = Experts::new(Backing::File);
+        let mut pins = experts.limited_pins(None, &[], Some(MIB));
+        lease(&mut pins, 8 * MIB, true);
+        assert_locks(&pins, MIB);
+        assert_eq!(pins.max_lease(), MIB);
+    });
+}
+
 /// All that is locked lies in this tensor.
 #[track_caller]
 fn assert_locked_in(experts: &Experts, tensor: usize) {

@@ -116,6 +116,7 @@ fn experts_stay_locked_when_they_become_huge_pages_and_the_lease_falls() {
             engine: 0,
             uploads: None,
             cuda: None,
+            most_experts: None,
         };
         // SAFETY: the mapping is read-only, and is dropped after the pins.
         let mut pins = unsafe { Pins::new(setup) };

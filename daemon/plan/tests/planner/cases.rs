@@ -12,7 +12,7 @@ fn layer_counts(planned: &Planned) -> Vec<usize> {
 }
 
 /// What a dry run reports when the plan is right.
-fn usage(planned: &Planned) -> Usage {
+pub fn usage(planned: &Planned) -> Usage {
     let usage = |place: &berth_api::Place, hot_cache| PlaceUsage {
         weights: place.weights + place.hot - hot_cache,
         state: place.state,
@@ -24,6 +24,7 @@ fn usage(planned: &Planned) -> Usage {
     Usage {
         devices: devices.map(|(p, d)| usage(p, d.hot_cache)).collect(),
         host: usage(&planned.plan.host, 0),
+        ..Usage::default()
     }
 }
 
@@ -177,11 +178,12 @@ fn a_hot_budget_is_shared_by_the_pool_and_the_host_holds_the_rest() {
         devices.map(|device| device.hot_cache / MIB).collect()
     };
     let planned = case.plan().unwrap();
-    // The first device also streams 32 MiB of experts.
-    assert_eq!(caches(&planned), [134, 166]);
+    assert_eq!(caches(&planned), [150, 150]);
     assert_eq!(planned.plan.host.cold, (24 * 32 - 300) * MIB);
-    assert_eq!(planned.placement.pin.min, MIN_STAGING);
-    assert_eq!(planned.placement.pin.max, (8 + 24 * 32) * MIB);
+    let mailboxes = 2 * planned.placement.devices[0].mailbox;
+    assert!(mailboxes > 0);
+    assert_eq!(planned.placement.pin.min, mailboxes + MIN_STAGING);
+    assert_eq!(planned.placement.pin.max, mailboxes + (8 + 24 * 32) * MIB);
 
     case.policy.hot_strategy = Strategy::Fill;
     assert_eq!(caches(&case.plan().unwrap()), [300]);
@@ -201,10 +203,11 @@ fn cold_experts_go_down_the_list_and_then_stay_on_disk() {
     assert_notes(&planned, "\"b\" is passed over for cold experts");
     assert_notes(&planned, "stay mapped");
     let host = &planned.plan.host;
-    assert_eq!(planned.plan.devices[1].cold, 990 * MIB);
+    // A prefill passes its experts through three buffers of four.
+    assert_eq!(planned.plan.devices[1].cold, 870 * MIB);
     assert_eq!(
         (host.total, host.cold + host.mapped),
-        (300 * MIB, 610 * MIB)
+        (300 * MIB, 730 * MIB)
     );
 
     case.settings.mmap = false;

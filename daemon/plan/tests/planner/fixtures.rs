@@ -3,8 +3,8 @@
 use berth_api::Place;
 use berth_plan::{
     Compute, ContextLength, ContextSettings, Device, DeviceAddress, DeviceKind, Experts, Host,
-    KvType, Layer, Machine, Margins, Matrix, OwnKernels, PlanInput, Planned, Policy, Refusal,
-    Sample, Shortfall, Survey, Weight,
+    KvType, LARGE_BATCH, Layer, Machine, Margins, Matrix, OwnKernels, PlanInput, Planned, Policy,
+    Refusal, Sample, Shortfall, Survey, Weight,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -32,6 +32,7 @@ impl Case {
             unified: false,
             memory: budget * MIB,
             budget: budget * MIB,
+            dedicated: 0,
         });
         Self {
             machine: Machine {
@@ -182,6 +183,7 @@ pub fn survey(sketches: &[Sketch]) -> Survey {
                 experts: 8 * MIB,
                 inputs: 2 * MIB,
             },
+            batch: 512,
         })
     });
     Survey {
@@ -194,4 +196,14 @@ pub fn survey(sketches: &[Sketch]) -> Survey {
         samples: samples.collect(),
         ..Survey::default()
     }
+}
+
+/// With samples of the large batch too, at which a device's compute buffer takes this much more.
+pub fn with_large_batch(mut survey: Survey, mib: u64) -> Survey {
+    let large = survey.samples.clone().into_iter().map(|mut sample| {
+        (sample.batch, sample.compute.layers) = (LARGE_BATCH, sample.compute.layers + mib * MIB);
+        sample
+    });
+    survey.samples.extend(large);
+    survey
 }

@@ -15,6 +15,7 @@ fn listed(name: &str, pci: Option<&str>, gib: u64) -> FoundDevice {
         uuid: None,
         memory: gib << 30,
         free: gib << 30,
+        dedicated: 0,
     }
 }
 

@@ -228,6 +228,7 @@ fn a_dry_run_that_passes_the_budget_ends_repacking_and_never_pages_a_copy_out() 
             cold: host.cold,
             hot_cache: 0,
         },
+        ..Usage::default()
     };
     assert_eq!(planned.measured(&usage).plan.host.mapped, 0);
     let mut margins = Margins::default();

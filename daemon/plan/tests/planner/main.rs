@@ -2,6 +2,7 @@
 
 mod cases;
 mod fixtures;
+mod gpus;
 mod ids;
 mod kernels;
 mod properties;

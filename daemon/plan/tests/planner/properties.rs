@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use berth_plan::{ContextLength, HOST, OwnKernels, Planned, Policy, Refusal, Strategy as Division};
+use berth_plan::{
+    ContextLength, FULL_STAGING, HOST, OwnKernels, Planned, Policy, Refusal, Strategy as Division,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::subsequence;
@@ -54,19 +56,23 @@ prop_compose! {
         budgets in vec(0..600u64, devices),
         policy in policies(devices),
         sketches in sketches(8, experts),
-        host in 0..900u64,
+        (host, dedicated) in (0..900u64, prop_oneof![Just(0), 0..300u64]),
         (unified, common, tied) in (0..8usize, 0..2u64, 0..2u64),
-        (mmap, has_kernels) in (proptest::bool::weighted(0.8), any::<bool>()),
+        (mmap, has_kernels, large_batch) in (proptest::bool::weighted(0.8), any::<bool>(), any::<bool>()),
     ) -> Case {
         let mut case = Case::new(survey(&sketches), &budgets);
         (case.policy, case.settings.mmap, case.machine.host.budget) = (policy, mmap, host * MIB);
         (case.survey.common, case.survey.tied) = (common * MIB, tied * 10 * MIB);
+        if large_batch {
+            case.survey = with_large_batch(case.survey, 4);
+        }
         case.survey.layers.last_mut().unwrap().matrices[0].tied = tied > 0;
         if !has_kernels {
             case.survey.kernels = OwnKernels::Unavailable;
         }
         if unified < budgets.len() {
             case.integrate(unified);
+            case.machine.devices[unified].dedicated = dedicated * MIB;
         }
         case
     }
@@ -82,7 +88,13 @@ fn assert_every_tensor_has_one_home(case: &Case, planned: &Planned) {
         .collect();
     assert_eq!(homes.len(), survey.layers.len());
 
-    let sample = survey.at(planned.plan.context, case.settings.kv).unwrap();
+    let sample = survey
+        .at(
+            planned.plan.context,
+            case.settings.kv,
+            planned.plan.batch.max(512),
+        )
+        .unwrap();
     let mut weights = vec![0; devices.len() + 1];
     let (mut state, mut experts) = (weights.clone(), weights.clone());
     weights[0] = survey.input;
@@ -166,7 +178,7 @@ proptest! {
         for place in &planned.plan.devices {
             let device = machine.devices.iter().find(|d| d.name == place.name).unwrap();
             assert!(place.total <= device.budget);
-            pool += u64::from(device.unified) * place.total;
+            pool += u64::from(device.unified) * place.total.saturating_sub(device.dedicated);
             let within = |pool: &Option<Vec<String>>| {
                 pool.as_ref().is_none_or(|names| names.contains(&place.name))
             };
@@ -185,7 +197,8 @@ proptest! {
         assert!(hot <= policy.hot_budget.unwrap_or(u64::MAX));
         let no_host = |names: &Vec<String>| names.last().is_some_and(|last| last != HOST);
         assert!(planned.placement.host_layers == 0 || !policy.dense.as_ref().is_some_and(no_host));
-        assert!(planned.placement.devices.iter().filter(|d| d.stream > 0).count() <= 1);
+        let unified: u64 = planned.booking().host - planned.plan.host.total;
+        assert!(unified == 0 || unified + planned.plan.pin <= machine.host.budget + FULL_STAGING);
     }
 
     #[test]
@@ -245,6 +258,8 @@ proptest! {
     ) {
         let mut case = Case::new(survey(&sketches), &budgets);
         case.policy.dense = pool(&["a", "b", "c", "d"][..budgets.len()]);
+        // With no room to pin a pipeline's inputs, the cut alone decides the shares.
+        case.policy.pin = Some(0);
         let output = sketches.len();
         let bytes = |from: usize, to: usize| {
             let layers = &sketches[from.min(output)..to.min(output)];

@@ -1,3 +1,5 @@
+use berth_plan::{ContextShape, KvType};
+
 use super::world::{Kind, World};
 use crate::{Step, StepKind};
 
@@ -29,6 +31,23 @@ fn a_prompt_gets_a_quarter_of_the_batch_while_an_answer_streams() {
     world.submit(&[2; 150], 1, 1);
     let steps = Vec::from_iter(world.drain().iter().map(|step| counts(step).1));
     assert_eq!(steps, [&[1, 16][..], &[1, 16], &[64], &[54]]);
+}
+
+#[test]
+fn a_pipeline_takes_four_batches_in_a_step_unless_an_answer_streams() {
+    let shape = ContextShape {
+        context: 4096,
+        parallel: 2,
+        kv: KvType::F16,
+        batch: 64,
+        pipelined: true,
+    };
+    let mut world = World::of_shape(Kind::Attention, shape);
+    world.submit(&[1], 2, 1);
+    world.step();
+    world.submit(&[2; 300], 1, 1);
+    let steps = Vec::from_iter(world.drain().iter().map(|step| counts(step).1));
+    assert_eq!(steps, [&[1, 16][..], &[256], &[28]]);
 }
 
 #[test]

@@ -99,7 +99,13 @@ impl World {
             parallel,
             kv: KvType::F16,
             batch: if whole_inputs { context } else { batch },
+            pipelined: false,
         };
+        Self::of_shape(kind, shape)
+    }
+
+    pub fn of_shape(kind: Kind, shape: ContextShape) -> Self {
+        let (whole_inputs, parallel) = (kind == Kind::WholeInputs, shape.parallel);
         Self {
             scheduler: Scheduler::new(shape, whole_inputs),
             engine: Engine {
@@ -211,7 +217,7 @@ impl World {
         let outputs: usize = step.inputs.iter().map(|input| input.outputs).sum();
         let whole_inputs = self.engine.kind == Kind::WholeInputs;
         assert!(tokens > 0 || !self.late.is_empty());
-        assert!(tokens <= self.shape.batch as usize);
+        assert!(tokens <= self.shape.longest_step() as usize);
         assert!(outputs <= self.shape.outputs(whole_inputs) as usize);
         assert!(step.output == Output::Logits || outputs == tokens);
         self.tokens_run += tokens;

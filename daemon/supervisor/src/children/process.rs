@@ -44,6 +44,13 @@ impl Child {
         ours.set_nonblocking(true)?;
         let (incoming, writer) = UnixStream::from_std(ours)?.into_split();
 
+        // OpenMP's default spins for milliseconds at each barrier, which makes a step dozens of times
+        // slower as soon as another program takes one of the cores. But threads that take turns with
+        // a GPU must stay awake through its part, which may be a millisecond.
+        let spins = match job {
+            Job::Serve(load) if load.placement.shares_layers_with_gpu() => "50000",
+            _ => "4000",
+        };
         // This link leads to the running executable even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command
@@ -52,11 +59,9 @@ impl Child {
             // A backtrace would bury the cause of an abort, and ggml starts a debugger for it.
             .env("GGML_NO_BACKTRACE", "1")
             .env("RUST_BACKTRACE", "0")
-            // OpenMP's default spins for milliseconds at each barrier, which makes a step dozens
-            // of times slower as soon as another program takes one of the cores.
             .env(
                 "GOMP_SPINCOUNT",
-                std::env::var_os("GOMP_SPINCOUNT").unwrap_or("4000".into()),
+                std::env::var_os("GOMP_SPINCOUNT").unwrap_or(spins.into()),
             )
             // Only a pull needs it, and gets it in its job.
             .env_remove("HF_TOKEN")

@@ -13,8 +13,9 @@ use super::file_guard::FileGuard;
 use super::options::header_max;
 use super::part::ModelPart;
 use super::usage;
+use crate::Error;
+use crate::cores::{cores, cores_beside_gpu};
 use crate::wire::ModelFacts;
-use crate::{Error, cores};
 
 /// The engine's fraction of the progress bar; the executor has the rest.
 const ENGINE_FRACTION: f32 = 0.7;
@@ -34,7 +35,12 @@ impl LoadedModel {
         progress: &mut dyn FnMut(f32),
     ) -> Result<Self, Error> {
         let (spec, ModelParts { main }) = (&load.spec, &load.spec.parts);
-        let threads = spec.threads.unwrap_or_else(cores);
+        let threads =
+            spec.threads
+                .unwrap_or_else(|| match load.placement.shares_layers_with_gpu() {
+                    true => cores_beside_gpu(),
+                    false => cores(),
+                });
         let (mode, backing) = match spec.settings.mmap {
             true => (LoadMode::Map, Backing::File),
             false => (LoadMode::Copy, Backing::Anonymous),
@@ -49,6 +55,7 @@ impl LoadedModel {
             experts_used: header_max(&main.files, "expert_used_count"),
             backing,
             engine_pins: usage::engine_pins(&main, &context),
+            pinnable_experts: load.placement.pinnable_experts,
             pin_inbox,
             heat_file: (load.heat_dir.as_ref()).map(|folder| folder.join(format!("{key}.json"))),
         };

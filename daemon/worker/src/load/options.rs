@@ -40,6 +40,7 @@ pub(crate) fn context_options(model: &Model, shape: ContextShape, threads: u32) 
         context: shape.context,
         sequences: shape.parallel,
         batch: shape.batch,
+        step: shape.longest_step(),
         outputs: shape.outputs(model.takes_whole_inputs()) as u32,
         cache: cache_type(shape.kv),
         threads,

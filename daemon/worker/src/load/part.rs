@@ -46,17 +46,19 @@ impl ModelPart {
                 ..ModelOptions::default()
             },
         };
+        options.pipelined = placement.shape.pipelined;
         let mut executor_layers: BTreeSet<u32> = files
             .tensors()
             .iter()
             .filter_map(|tensor| expert_layer(&tensor.name))
             .collect();
         for (placed, &device) in placement.devices.iter().zip(&devices) {
-            if !placed.expert_layers.is_empty() {
+            executor_layers.retain(|layer| !placed.expert_layers.contains(layer));
+            // In a pipeline they lie with their layers anyway.
+            if !placed.expert_layers.is_empty() && !options.pipelined {
                 options
                     .overrides
                     .push((expert_pattern(&placed.expert_layers), device.buffer_type()));
-                executor_layers.retain(|layer| !placed.expert_layers.contains(layer));
             }
             if !placed.tensors.is_empty() {
                 let tensors = pattern::of_names(&placed.tensors);
@@ -89,6 +91,7 @@ impl ModelPart {
             (placement.devices.iter()).any(DevicePlacement::takes_host_products),
         );
         let model = Model::load(files.path(), &options, progress)?;
+        adapters.attach(&model)?;
         Ok(Self {
             model,
             files,

@@ -38,6 +38,8 @@ pub(super) fn measure(part: &ModelPart, context: &Context, expert_bytes: &Expert
             cold: executors_experts + repacked_experts,
             ..PlaceUsage::default()
         },
+        pinned_buffers: engine_pins(part, context),
+        refusals: Vec::new(),
     };
     for used in memory_use(part, context) {
         let place = match device_of(part, used.buffer_type) {
@@ -90,7 +92,7 @@ fn host_weights(part: &ModelPart) -> (u64, u64) {
     })
 }
 
-/// The host's compute and logits buffers, which a GPU's back end page-locks by itself.
+/// The host's compute and logits buffers and the mailboxes, which a GPU's back end page-locks by itself.
 pub(super) fn engine_pins(part: &ModelPart, context: &Context) -> u64 {
     let pinned_types: Vec<BufferType> = part
         .devices
@@ -111,5 +113,8 @@ pub(super) fn engine_pins(part: &ModelPart, context: &Context) -> u64 {
         .rposition(|placed| placed.dense_layers > 0);
     let pins_logits =
         output.is_some_and(|index| part.devices[index].pinned_buffer_type().is_some());
-    buffers + if pins_logits { logits_bytes(part) } else { 0 }
+    let devices = part.placed_devices().into_iter();
+    let pinning = devices.filter(|(_, device)| device.pinned_buffer_type().is_some());
+    let mailboxes: u64 = pinning.map(|(placed, _)| placed.mailbox).sum();
+    buffers + mailboxes + if pins_logits { logits_bytes(part) } else { 0 }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use berth_ggml::{Context, Device, Model, Result, StateTensor};
-use berth_plan::{BATCH, Compute, ContextLength, ContextSettings, KvType, Sample};
+use berth_plan::{BATCH, Compute, ContextLength, ContextSettings, KvType, LARGE_BATCH, Sample};
 
 use super::devices::DummyDevices;
 use crate::load::{cache_type, context_options};
@@ -20,6 +20,7 @@ const BEND: u32 = 8;
 
 struct Measured {
     context: u32,
+    batch: u32,
     state: Vec<StateTensor>,
     compute: Compute,
 }
@@ -30,25 +31,19 @@ pub fn take(
     layers: usize,
     settings: &ContextSettings,
 ) -> Result<Vec<Sample>> {
-    let search = settings.context == ContextLength::Max;
-    let limit = if search { LONGEST_FOR_SEARCH } else { LONGEST };
+    let limit = match settings.context {
+        ContextLength::Max => LONGEST_FOR_SEARCH,
+        _ => LONGEST,
+    };
     let top = settings.context.tokens(model.trained_context()).min(limit);
-    let longest = measure(model, dummies, settings, top)?;
-    // A sliding window's cache stops growing at its own length.
-    let rows = longest.state.iter().map(|tensor| tensor.rows);
-    let window = rows.filter(|&rows| rows > BATCH.into()).min();
-    let window = window.filter(|_| model.window() > 0);
-    let mut shorter = vec![BATCH];
-    shorter.extend(window.map(|rows| rows as u32));
-    shorter.extend(search.then_some(top / BEND));
-    shorter.retain(|context| (BATCH..top).contains(context));
-    shorter.sort_unstable();
-    shorter.dedup();
-
-    let mut measured = (shorter.into_iter())
-        .map(|context| measure(model, dummies, settings, context))
-        .collect::<Result<Vec<_>>>()?;
-    measured.push(longest);
+    let may_grow = settings.batch.is_none() && top >= LARGE_BATCH && !model.takes_whole_inputs();
+    let mut measured = Vec::new();
+    for batch in [settings.batch.unwrap_or(BATCH)]
+        .into_iter()
+        .chain(may_grow.then_some(LARGE_BATCH))
+    {
+        measured.extend(up_to(model, dummies, settings, top, batch)?);
+    }
 
     // The other KV types serve only to advise, so they are worked out and not run.
     let types = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
@@ -58,13 +53,46 @@ pub fn take(
     Ok(samples.collect())
 }
 
+/// At one batch, in the order of their contexts.
+fn up_to(
+    model: &Arc<Model>,
+    dummies: &DummyDevices,
+    settings: &ContextSettings,
+    top: u32,
+    batch: u32,
+) -> Result<Vec<Measured>> {
+    let (search, least) = (settings.context == ContextLength::Max, batch.max(BATCH));
+    let longest = measure(model, dummies, settings, top, batch)?;
+    // A sliding window's cache stops growing at its own length.
+    let rows = longest.state.iter().map(|tensor| tensor.rows);
+    let window = rows.filter(|&rows| rows > least.into()).min();
+    let window = window.filter(|_| model.window() > 0);
+    let mut shorter = vec![least];
+    shorter.extend(window.map(|rows| rows as u32));
+    shorter.extend(search.then_some(top / BEND));
+    shorter.retain(|context| (least..top).contains(context));
+    shorter.sort_unstable();
+    shorter.dedup();
+
+    let mut measured = (shorter.into_iter())
+        .map(|context| measure(model, dummies, settings, context, batch))
+        .collect::<Result<Vec<_>>>()?;
+    measured.push(longest);
+    Ok(measured)
+}
+
 fn measure(
     model: &Arc<Model>,
     dummies: &DummyDevices,
     settings: &ContextSettings,
     tokens: u32,
+    batch: u32,
 ) -> Result<Measured> {
-    let options = context_options(model, settings.shape(tokens, model.takes_whole_inputs()), 1);
+    let options = context_options(
+        model,
+        settings.shape(tokens, batch, model.takes_whole_inputs()),
+        1,
+    );
     let uses = Context::new(model, &options)?.memory_use();
     let state = dummies.layers.take_state();
     let on = |device: Device| {
@@ -84,6 +112,7 @@ fn measure(
     };
     Ok(Measured {
         context: tokens,
+        batch,
         state,
         compute,
     })
@@ -99,6 +128,7 @@ impl Measured {
         Some(Sample {
             context: self.context,
             kv,
+            batch: self.batch,
             state,
             compute: self.compute,
         })

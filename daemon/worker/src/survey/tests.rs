@@ -74,7 +74,8 @@ fn sizes_between_samples_are_close_to_measured_ones() {
             (search.trained_context / 4 * 3, KvType::F16),
         ] {
             let exact = survey(&path, &settings(ContextLength::Tokens(context), kv)).unwrap();
-            let [read_off, measured] = [&search, &exact].map(|s| bytes(s.at(context, kv).unwrap()));
+            let [read_off, measured] =
+                [&search, &exact].map(|s| bytes(s.at(context, kv, 512).unwrap()));
             eprintln!(
                 "{name} {context} {kv} {} {}",
                 read_off >> 20,

@@ -128,8 +128,8 @@ pub fn run(options: &Options, models: &[Model]) -> Result<()> {
             "worst step",
         ];
         println!("{}", row(&title, heads));
-        let reference = on_the_host(model, options.threads, "f16");
-        let yardstick = Errors::between(&reference, &on_the_host(model, options.threads, "q8_0"));
+        let reference = on_the_host(model, options.threads(), "f16");
+        let yardstick = Errors::between(&reference, &on_the_host(model, options.threads(), "q8_0"));
         let limits = yardstick.limits();
         println!(
             "{}",
@@ -141,6 +141,7 @@ pub fn run(options: &Options, models: &[Model]) -> Result<()> {
         println!("{}", row("Limit", cells(&limits)));
         for (label, experts) in [
             ("All on the GPU", Experts::AllOnDevice),
+            ("Nearly all on the GPU", Experts::NearlyAll),
             ("Through the cache", Experts::QuarterHot),
         ] {
             match attempt(|| on_the_device(options, model, experts)) {

@@ -1,12 +1,18 @@
-//! The proxy, the cache and the stream on a real GPU back end. `make test-vulkan` runs this.
+//! The proxy, the cache and the stream on a real GPU back end. `make test-vulkan` and
+//! `make test-cuda` run this.
 
 use std::collections::BTreeSet;
 
 use berth_api::CacheCounts;
+use berth_experts::{PinControl, Traffic};
+use berth_ggml::{Device, DeviceKind};
 use berth_plan::{DeviceAddress, DevicePlacement};
+use berth_protocol::HostKernels;
 use berth_test_models::{Family, Spec, TensorType};
+use berth_tests::MIB;
+use berth_worker::load::{LoadedModel, dry_run};
 
-use crate::rig::{Generated, Script, device_at, errors, load, placement, start, streamed};
+use crate::rig::{Generated, Script, device_at, errors, load, placement, start};
 
 /// Few sizes of batch, since a software device takes seconds to compile the shaders for each.
 fn script() -> Script {
@@ -15,13 +21,19 @@ fn script() -> Script {
     Script(steps)
 }
 
+fn first_gpu() -> Device {
+    let is_gpu = |it: &Device| matches!(it.kind(), DeviceKind::Gpu | DeviceKind::Integrated);
+    Device::local().into_iter().find(is_gpu).expect("a GPU")
+}
+
 fn gpu(dense_layers: u32) -> DevicePlacement {
     let address = DeviceAddress::Local {
-        name: "Vulkan0".into(),
+        name: first_gpu().name(),
         pci: None,
     };
     DevicePlacement {
         dense_layers,
+        mailbox: MIB,
         ..device_at(address)
     }
 }
@@ -31,7 +43,13 @@ struct Run {
     /// For each step, each layer's chosen experts.
     routing: Vec<Vec<(usize, Vec<usize>)>>,
     counts: CacheCounts,
-    streamed: u64,
+    traffic: Vec<Traffic>,
+}
+
+impl Run {
+    fn sum(&self, count: fn(&Traffic) -> u64) -> u64 {
+        self.traffic.iter().map(count).sum()
+    }
 }
 
 fn run(model: &Generated, devices: Vec<DevicePlacement>) -> Run {
@@ -43,7 +61,7 @@ fn run(model: &Generated, devices: Vec<DevicePlacement>) -> Run {
         logits,
         routing,
         counts: loaded.executor().counts(),
-        streamed: streamed(&loaded),
+        traffic: loaded.executor().take_traffic(),
     }
 }
 
@@ -100,15 +118,20 @@ fn assert_close(model: &Generated, case: &str, got: &Run, reference: &Run) {
 }
 
 #[test]
-#[ignore = "needs the Vulkan plug-in and a Vulkan device"]
-fn vulkan_agrees_with_the_cpu_within_rounding() {
-    for family in Family::EXPERT_LAYOUTS {
-        let model = Generated::new(Spec::smallest(family));
+#[ignore = "needs a GPU and its plug-in"]
+fn the_gpu_agrees_with_the_cpu_within_rounding() {
+    for family in Family::EXPERT_LAYOUTS.into_iter().chain([Family::Qwen35]) {
+        let layers = if family == Family::Qwen35 { 4 } else { 2 };
+        let model = Generated::new(Spec {
+            layers,
+            ..Spec::smallest(family)
+        });
         let on_cpu = run(&model, Vec::new());
         for (case, dense_layers, stream) in [
             ("proxy", model.places(), 0),
-            ("proxy and stream", model.places(), model.expert_bytes / 4),
+            ("proxy and stream", model.places(), model.expert_bytes / 2),
             ("accelerator", 0, 0),
+            ("accelerator and stream", 0, model.expert_bytes / 2),
         ] {
             let hot_cache = model.expert_bytes / 2;
             let got = run(
@@ -125,15 +148,22 @@ fn vulkan_agrees_with_the_cpu_within_rounding() {
                 counts.hits > 0 && counts.hits < counts.uses && counts.uploads > 0,
                 "{counts:?}"
             );
-            assert_eq!(got.streamed > 0, stream > 0);
+            assert_eq!(got.sum(|it| it.streamed) > 0, stream > 0);
+            let (is_proxy, is_cuda) = (dense_layers > 0, first_gpu().cuda_ordinal().is_some());
+            assert_eq!(got.sum(|it| it.relayed) > 0, is_proxy && is_cuda);
+            let has_shared_expert = matches!(family, Family::Merged | Family::Qwen35);
+            assert_eq!(
+                got.sum(|it| it.overlapped) > 0,
+                is_proxy && has_shared_expert
+            );
         }
     }
 }
 
 /// The CPU quantises activations too, so it is no measure for quantised experts.
 #[test]
-#[ignore = "needs the Vulkan plug-in and a Vulkan device"]
-fn quantised_experts_in_slots_agree_with_the_plain_engine_on_vulkan() {
+#[ignore = "needs a GPU and its plug-in"]
+fn quantised_experts_in_slots_agree_with_the_plain_engine() {
     let expert_weights = Some(TensorType::MXFP4.into());
     let model = Generated::new(Spec {
         expert_weights,
@@ -153,9 +183,82 @@ fn quantised_experts_in_slots_agree_with_the_plain_engine_on_vulkan() {
         &model,
         vec![DevicePlacement {
             hot_cache,
+            stream: model.expert_bytes / 2,
             ..gpu(model.places())
         }],
     );
     assert_close(&model, "MXFP4 in slots", &got, &plain);
     assert!(got.counts.hits > 0 && got.counts.hits == got.counts.uses);
+}
+
+/// Its down product asks for a precision that no GPU back end has.
+#[test]
+#[ignore = "needs a GPU and its plug-in"]
+fn mistral_4_keeps_its_experts_on_the_host() {
+    let model = Generated::new(Spec::smallest(Family::Mistral4));
+    let whole = DevicePlacement {
+        expert_layers: (0..model.spec.layers).collect(),
+        ..gpu(model.places())
+    };
+    let cached = DevicePlacement {
+        hot_cache: model.expert_bytes / 2,
+        ..gpu(model.places())
+    };
+    let loads = [whole, cached].map(|it| load(&model.path, &placement(model.places(), vec![it])));
+    for load in &loads {
+        let refusals = dry_run(&load.spec, &load.placement).unwrap().refusals;
+        assert!(
+            refusals.len() == 1 && refusals[0].1.contains("ffn_down_exps"),
+            "{refusals:?}"
+        );
+    }
+    let (_, pin_inbox) = PinControl::new(loads[1].live, drop);
+    let error = LoadedModel::load(&loads[1], pin_inbox, &mut |_| {})
+        .err()
+        .unwrap();
+    assert!(
+        error.to_string().contains("cannot run the product"),
+        "{error}"
+    );
+
+    let got = run(&model, vec![gpu(model.places())]);
+    assert_close(
+        &model,
+        "experts on the host",
+        &got,
+        &run(&model, Vec::new()),
+    );
+}
+
+/// Too slow for a software device. Where each token takes every expert, rounding changes no choice.
+#[test]
+#[ignore = "needs a GPU and its plug-in"]
+fn on_a_card_every_family_agrees_with_the_plain_engine() {
+    let families = Family::WITH_EXPERTS.into_iter();
+    for family in families.filter(|&family| family != Family::Mistral4) {
+        let model = Generated::new(Spec::small(family).without_choice());
+        let logits = |device| {
+            let placement = placement(model.places(), vec![device]);
+            model.run(&Script::past_the_window(), HostKernels::Berth, &placement)
+        };
+        let plain = logits(DevicePlacement {
+            expert_layers: (0..model.places()).collect(),
+            ..gpu(model.places())
+        });
+        let (hot_cache, stream) = (model.expert_bytes * 3 / 4, model.expert_bytes);
+        // Without a mailbox there is no relay.
+        for mailbox in [2 * MIB, 0] {
+            let got = logits(DevicePlacement {
+                hot_cache,
+                stream,
+                mailbox,
+                ..gpu(model.places())
+            });
+            model.assert_within_rounding(
+                &got,
+                &plain,
+                &format!("{family:?}, mailbox of {mailbox}"),
+            );
+        }
+    }
 }

@@ -1,4 +1,5 @@
-//! berthd finds a local device, plans for it and serves from it. `make test-vulkan` runs this.
+//! berthd finds a local device, plans for it and serves from it. `make test-vulkan` and
+//! `make test-cuda` run this.
 
 use berth_api::{DeviceStatus, Plan};
 use berth_test_models::{Family, Spec};
@@ -8,11 +9,19 @@ use serde_json::json;
 use crate::tiny::COMPLETIONS;
 
 const CONFIG: &str = r#"
-    devices.gpu = { id = "vulkan:0", budget = "1GiB" }
     policies.whole = { dense = ["gpu"] }
     policies.cached = { dense = ["gpu"], hot = ["gpu"], hot_budget = "768KiB" }
     policies.host = { dense = ["host"], hot = [] }
 "#;
+
+/// The config's line for the first device of the plug-in that the test has been given.
+fn first_gpu() -> String {
+    let is_cuda = std::env::var("GGML_BACKEND_PATH")
+        .unwrap()
+        .ends_with("cuda.so");
+    let backend = if is_cuda { "cuda" } else { "vulkan" };
+    format!("devices.gpu = {{ id = \"{backend}:0\", budget = \"1GiB\" }}\n")
+}
 
 /// The log-probability of each token of a greedy answer.
 fn answer(daemon: &Daemon, model: &str) -> Vec<f64> {
@@ -28,14 +37,15 @@ fn answer(daemon: &Daemon, model: &str) -> Vec<f64> {
 }
 
 #[test]
-#[ignore = "needs the Vulkan plug-in and a Vulkan device"]
-fn berthd_serves_from_a_vulkan_device_as_planned() {
+#[ignore = "needs a GPU and its plug-in"]
+fn berthd_serves_from_a_gpu_as_planned() {
     let table = |name| {
         format!(
             "models.{name} = {{ path = \"m.gguf\", policy = \"{name}\", context = 256, threads = 1 }}\n"
         )
     };
-    let site = Site::new(&(CONFIG.to_owned() + &["whole", "cached", "host"].map(table).concat()));
+    let site =
+        Site::new(&(first_gpu() + CONFIG + &["whole", "cached", "host"].map(table).concat()));
     let spec = Spec::smallest(Family::Moe);
     spec.write(site.path("m.gguf"));
     let mut berthd = site.berthd();
@@ -91,6 +101,32 @@ fn berthd_serves_from_a_vulkan_device_as_planned() {
             let model = daemon.model(name);
             (vm_lck(model.pid.unwrap()) == model.pinned - model.pinned_by.engine).then_some(())
         });
+        daemon.ctl(&["unload", name]).success();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and its plug-in"]
+fn experts_that_the_gpu_cannot_run_stay_on_the_host_with_a_note() {
+    let table = |name| {
+        format!("models.{name} = {{ path = \"m.gguf\", policy = \"{name}\", context = 256 }}\n")
+    };
+    let site =
+        Site::new(&(first_gpu() + CONFIG + &["whole", "cached", "host"].map(table).concat()));
+    Spec::smallest(Family::Mistral4).write(site.path("m.gguf"));
+    let daemon = site.start();
+    let on_host = answer(&daemon, "host");
+    for name in ["whole", "cached"] {
+        let plan = daemon.load(name).plan.unwrap();
+        let says_why =
+            |note: &String| note.contains("\"gpu\" gets no experts: it cannot run the product");
+        assert!(plan.notes.iter().any(says_why), "{plan:#?}");
+        assert!(
+            plan.devices[0].hot == 0 && plan.host.layers.is_empty(),
+            "{plan:#?}"
+        );
+        let pairs = answer(&daemon, name).into_iter().zip(&on_host);
+        assert!(pairs.map(|(a, b)| (a - b).abs()).all(|error| error < 0.01));
         daemon.ctl(&["unload", name]).success();
     }
 }
