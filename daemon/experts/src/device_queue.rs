@@ -17,6 +17,8 @@ use crate::{Error, Result};
 const MOST_CACHED_GRAPHS: usize = 4096;
 /// Up to this many separate copies are quicker than one copy and a kernel to spread it.
 const MOST_ROW_COPIES: usize = 16;
+/// CUDA puts a pageable copy of up to this size in the queue itself, and waits for a larger one.
+const LARGEST_QUEUED_COPY: usize = 64 << 10;
 /// CUDA's products keep four bytes for each token in shared memory, of which a card may have 48 KiB.
 const MOST_ENTRIES: usize = 8192;
 
@@ -153,7 +155,14 @@ impl DeviceQueue {
             self.settle();
             self.traffic.waits += 1;
         }
-        // CUDA puts a small pageable copy in the queue itself, so it waits behind no upload.
+        self.traffic.bytes_to_devices += bytes.len() as u64;
+        if run.is_prefill && bytes.len() > LARGEST_QUEUED_COPY {
+            // SAFETY: the tensor lies on this device, and the wait follows.
+            unsafe { self.backend.write_async(tensor, offset, bytes) };
+            self.traffic.waits += 1;
+            return self.backend.synchronize();
+        }
+        // In a prefill, a pinned copy would wait behind the uploads.
         let room = match run.is_prefill {
             true => self.mailbox.pageable(bytes.len()),
             false => self.mailbox.take(bytes.len()),
@@ -163,7 +172,6 @@ impl DeviceQueue {
             (*room).copy_from_slice(bytes);
             self.backend.write_async(tensor, offset, &*room);
         }
-        self.traffic.bytes_to_devices += bytes.len() as u64;
     }
 
     /// Queues a graph whose tensors all lie on this device.

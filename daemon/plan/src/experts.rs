@@ -102,7 +102,7 @@ fn first_streamer(plan: &PartialPlan) -> Option<usize> {
 /// Gives one to the first streamer, and to each other local GPU that runs layers or may hold experts.
 fn with_streams(mut plan: PartialPlan) -> PartialPlan {
     let (problem, first) = (plan.problem, first_streamer(&plan));
-    let (pools, stream) = (problem.pools, problem.sizes.stream);
+    let (pools, sizes) = (problem.pools, &problem.sizes);
     for index in pools.devices() {
         let (device, room) = (&problem.devices()[index], plan.room(index));
         let holds_experts = pools.hot.all().contains(&index) || pools.cold.contains(&Some(index));
@@ -115,7 +115,8 @@ fn with_streams(mut plan: PartialPlan) -> PartialPlan {
         } else {
             room
         };
-        if (is_wanted || Some(index) == first) && stream <= limit && stream + scratch <= room {
+        let stream = sizes.stream.min(limit).min(room.saturating_sub(scratch));
+        if (is_wanted || Some(index) == first) && stream >= sizes.least_stream {
             let held = &mut plan.devices[index];
             (held.stream, held.scratch) = (stream, scratch);
         }

@@ -23,6 +23,8 @@ pub struct Sizes<'a> {
     /// The executor's activations for a whole batch.
     pub scratch: u64,
     pub stream: u64,
+    /// For a device with little room.
+    pub least_stream: u64,
     /// On the host, a batch's input and the rows that go to a device.
     pub rows: u64,
     pub mailbox: u64,
@@ -50,11 +52,14 @@ impl<'a> Sizes<'a> {
             (used * u64::from(shape.batch) * experts.scratch_per_use() + (64 << 10))
                 .min(MAX_SCRATCH)
         });
-        let stream = layouts.values().map(|experts| {
-            let slots = (STREAM_BUFFER / experts.each()).clamp(STREAM_SLOTS.0, STREAM_SLOTS.1);
-            // Each tensor is padded.
-            3 * (slots.min((experts.count / 4).max(2).into()) * experts.each() + (16 << 10))
-        });
+        let stream = |buffer: u64| {
+            let of_layout = |experts: &Experts| {
+                let slots = (buffer / experts.each()).clamp(STREAM_SLOTS.0, STREAM_SLOTS.1);
+                // Each tensor is padded.
+                3 * (slots.min((experts.count / 4).max(2).into()) * experts.each() + (16 << 10))
+            };
+            layouts.values().map(of_layout).max().unwrap_or(0)
+        };
         let widest = |of: fn(&Experts) -> u32| layouts.values().map(of).max().unwrap_or(0);
         let (row, ids) = (
             4 * u64::from(widest(|it| it.width)),
@@ -74,7 +79,8 @@ impl<'a> Sizes<'a> {
             state: Sums::new(sample.state),
             experts: Sums::new(layers().map(|layer| layer.expert_bytes())),
             scratch: scratch.max().unwrap_or(0),
-            stream: stream.max().unwrap_or(0),
+            stream: stream(STREAM_BUFFER),
+            least_stream: stream(0),
             rows: u64::from(shape.batch) * (used + 1) * row,
             mailbox: mailbox.next_multiple_of(64 << 10) * u64::from(row > 0),
             least_cache: used * layouts.values().map(Experts::each).sum::<u64>(),

@@ -166,3 +166,18 @@ fn the_largest_context_puts_no_more_on_disk_and_leaves_half_of_the_cache() {
             && max.context == default.context
     );
 }
+
+#[test]
+fn a_card_with_little_room_gets_a_smaller_stream() {
+    let stream = |budget| {
+        let mut case = Case::new(alike(48, 10, 160), &[budget]);
+        let experts = case
+            .survey
+            .layers
+            .iter_mut()
+            .filter_map(|it| it.experts.as_mut());
+        experts.for_each(|it| it.count = 160);
+        case.plan().unwrap().placement.devices[0].stream / MIB
+    };
+    assert_eq!([4000, 1680, 1500].map(stream), [96, 50, 0]);
+}

@@ -106,7 +106,6 @@ fn small_shape(layers: u32) -> Spec {
         kv_heads: 2,
         head_size: 64,
         ffn: 256,
-        experts: 32,
         vocabulary: SMALL_VOCABULARY,
         ..qwen_shape(layers)
     }
