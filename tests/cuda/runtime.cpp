@@ -2,7 +2,7 @@
 // end runs without a card. It counts calls, and refuses launches that a card would.
 //
 // It runs no kernel, so device memory holds only what small copies put there. But a router's kernel
-// leaves made-up ids, and the relay's posts its letter. Everything happens at once and in order.
+// leaves made-up ids. Everything happens at once and in order.
 //
 // Its settings are in the environment:
 //   CUDA_CALLS  the file of counts, which every process adds to
@@ -13,7 +13,6 @@
 #include <cuda_runtime_api.h>
 #include <fcntl.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -29,11 +28,9 @@
 #include <string>
 #include <vector>
 
-#include "../../daemon/experts/cuda/relay.h"
-
 // tests/bench/src/cuda_calls/counts.rs reads them in this order.
 enum Count {
-    LAUNCHES, BLOCKS, EXPERT_BLOCKS, GRAPH_LAUNCHES, HOST_WAITS, CARD_WAITS, PINNED_COPIES, PAGEABLE_COPIES,
+    LAUNCHES, BLOCKS, EXPERT_BLOCKS, GRAPH_LAUNCHES, HOST_WAITS, PINNED_COPIES, PAGEABLE_COPIES,
     UPLOADED_BYTES, COUNTS
 };
 
@@ -143,19 +140,6 @@ void route(int32_t * ids, int experts, int used, int tokens) {
     }
 }
 
-void post(const Layer & layer) {
-    for (int entry = 0; entry < layer.used * layer.tokens; ++entry) {
-        reinterpret_cast<int32_t *>(layer.letter + 1)[entry] = layer.ids[entry / layer.used * layer.ids_stride + entry % layer.used];
-    }
-    __atomic_store_n(&layer.letter->posted, 1, __ATOMIC_RELEASE);
-}
-
-// A layer whose stream waits for an answer needs to know whether it missed.
-bool misses(const Layer & layer, const SlotMap & slots) {
-    const int32_t * ids = reinterpret_cast<int32_t *>(layer.letter + 1);
-    return std::any_of(ids, ids + layer.used * layer.tokens, [&](int32_t id) { return slots.of[id] == SlotMap::MISS; });
-}
-
 template <typename T> T & argument(void ** arguments, int index) { return *static_cast<T *>(arguments[index]); }
 
 std::function<void()> effect(const std::string & name, void ** arguments, dim3 grid) {
@@ -170,13 +154,6 @@ std::function<void()> effect(const std::string & name, void ** arguments, dim3 g
         // Some models look their ids up by token.
         size_t bytes = 4 * argument<int64_t>(arguments, 3) * grid.x * grid.z;
         return std::bind(memset, argument<void *>(arguments, 2), 0, bytes <= LARGEST_KEPT ? bytes : 0);
-    } else if (has("berth_post")) {
-        return [layer = argument<Layer>(arguments, 0), slots = argument<SlotMap>(arguments, 1)] {
-            require(is_pinned(layer.letter, sizeof(Letter)) && is_pinned(layer.host_input, 4 * layer.input_values), "this mailbox");
-            post(layer);
-            if (!misses(layer, slots)) layer.letter->answered = 1;
-            else count(CARD_WAITS);
-        };
     }
     return [] {};
 }
@@ -329,9 +306,6 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *, size_t bytes, const CUmemAl
 }
 CUresult cuMemUnmap(CUdeviceptr, size_t bytes) OK(state.pooled[device] -= std::min(bytes, state.pooled[device]))
 NOTHING(cuMemMap) NOTHING(cuMemRelease) NOTHING(cuMemSetAccess) NOTHING(cuMemAddressFree)
-// This holds up the thread that queues, which a driver may do too.
-CUresult cuStreamWaitValue32(CUstream, CUdeviceptr address, cuuint32_t value, unsigned)
-    OK(while (__atomic_load_n(reinterpret_cast<uint32_t *>(address), __ATOMIC_ACQUIRE) != value) sched_yield())
 
 // NVML.
 struct NvmlMemory { unsigned version; unsigned long long total, reserved, free, used; };

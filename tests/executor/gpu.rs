@@ -149,8 +149,7 @@ fn the_gpu_agrees_with_the_cpu_within_rounding() {
                 "{counts:?}"
             );
             assert_eq!(got.sum(|it| it.streamed) > 0, stream > 0);
-            let (is_proxy, is_cuda) = (dense_layers > 0, first_gpu().cuda_ordinal().is_some());
-            assert_eq!(got.sum(|it| it.relayed) > 0, is_proxy && is_cuda);
+            let is_proxy = dense_layers > 0;
             let has_shared_expert = matches!(family, Family::Merged | Family::Qwen35);
             assert_eq!(
                 got.sum(|it| it.overlapped) > 0,
@@ -246,7 +245,7 @@ fn on_a_card_every_family_agrees_with_the_plain_engine() {
             ..gpu(model.places())
         });
         let (hot_cache, stream) = (model.expert_bytes * 3 / 4, model.expert_bytes);
-        // Without a mailbox there is no relay.
+        // Without a mailbox, as when the driver refuses one, copies take pageable memory.
         for mailbox in [2 * MIB, 0] {
             let got = logits(DevicePlacement {
                 hot_cache,

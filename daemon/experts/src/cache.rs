@@ -90,16 +90,6 @@ impl ExpertCache {
         }
     }
 
-    /// The pool that is first to get a layer's experts.
-    pub(crate) fn pool_of(&self, layer: usize) -> Option<usize> {
-        Some(self.pools_of[layer].first()?.0)
-    }
-
-    /// In each layer.
-    pub(crate) fn experts(&self) -> usize {
-        self.experts
-    }
-
     /// The uploads that fill an empty cache: hottest first, and among equals each layer in turn.
     pub fn fill(&mut self, scores: &[f32]) -> Vec<Upload> {
         let mut order: Vec<usize> = (0..scores.len()).collect();

@@ -35,17 +35,13 @@ impl Rows {
     }
 }
 
-/// How a batch in place learns its slots, which the host does not know yet.
+/// A batch in place learns its slots, which the host does not know yet, by `GET_ROWS` from a row of
+/// the slot table. The stride is in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum SlotSource {
-    /// The relay writes them to the graph's first input, and its own notes to the second.
-    Posted,
-    /// `GET_ROWS` from a row of the slot table. The stride is in bytes.
-    Table {
-        row: Rows,
-        ids: Rows,
-        ids_stride: usize,
-    },
+pub(crate) struct SlotSource {
+    pub row: Rows,
+    pub ids: Rows,
+    pub ids_stride: usize,
 }
 
 /// How a batch gets its input and gives its output.
@@ -176,7 +172,7 @@ impl<'s> GraphBuilder<'s> {
         let ids = match row_io {
             RowIo::InPlace {
                 slots:
-                    SlotSource::Table {
+                    SlotSource {
                         row,
                         ids,
                         ids_stride,
@@ -194,14 +190,7 @@ impl<'s> GraphBuilder<'s> {
                 self.arena.reshape(slots, ids_shape)
             }
             _ => {
-                let count = if matches!(row_io, RowIo::InPlace { .. }) {
-                    2
-                } else {
-                    1
-                };
-                for _ in 0..count {
-                    inputs.push(self.input(sys::GGML_TYPE_I32, ids_shape)?);
-                }
+                inputs.push(self.input(sys::GGML_TYPE_I32, ids_shape)?);
                 inputs[0]
             }
         };

@@ -1,7 +1,6 @@
 //! Runs a graph's pieces. For each expert subgraph it partitions the assignments by where each
 //! expert lies, starts every device on its own, computes the host's meanwhile, and merges the rows.
 
-use std::sync::OnceLock;
 use std::time::Instant;
 
 use berth_ggml::{Device, Tensor};
@@ -15,7 +14,6 @@ use crate::devices::Devices;
 use crate::host_share::Host;
 use crate::partition::{Partition, Uses, read_ids};
 use crate::pieces::{ExpertPiece, Piece};
-use crate::relay::{Leg, Relay};
 use crate::run::SubgraphRun;
 use crate::traffic::Traffic;
 use crate::weights::ExpertWeights;
@@ -27,8 +25,6 @@ pub(crate) struct Dispatcher {
     /// For the light operations between the host back end's own.
     pub one_thread: DeviceQueue,
     pub devices: Devices,
-    /// With the station that holds the whole cache.
-    pub relay: Option<(usize, Relay)>,
     /// Drives the devices while this thread leads the host's team.
     pub helper: rayon_core::ThreadPool,
     pub residency: Residency,
@@ -60,12 +56,7 @@ impl Dispatcher {
             .devices
             .queues()
             .position(|it| Some(it.device) == device);
-        let outcome = match self.legs(pieces, dense) {
-            Some(legs) => self.run_relayed(pieces, &legs),
-            None => pieces
-                .iter()
-                .try_for_each(|piece| self.run_piece(piece, dense)),
-        };
+        let outcome = (pieces.iter()).try_for_each(|piece| self.run_piece(piece, dense));
         outcome.inspect_err(|_| self.abandon())
     }
 
@@ -307,53 +298,6 @@ impl Dispatcher {
         station.map_or(&mut self.host.queue, |it| {
             &mut self.devices.stations[it].queue
         })
-    }
-
-    fn legs<'r>(&mut self, pieces: &'r [Piece], dense: Option<usize>) -> Option<Vec<Leg<'r>>> {
-        let (station, _) = self.relay.filter(|it| Some(it.0) == dense)?;
-        let (queue, buffers) = (
-            &mut self.devices.stations[station].queue,
-            &self.devices.buffers,
-        );
-        Relay::legs(pieces, self.reads_prompt, queue, &self.residency, buffers)
-    }
-
-    fn run_relayed(&mut self, pieces: &[Piece], legs: &[Leg]) -> Result<()> {
-        let (station, relay) = self.relay.expect("it gave the legs");
-        let (weights, residency, devices) = (&self.weights, &self.residency, &mut self.devices);
-        let backend = devices.stations[station].queue.backend.clone();
-        let (mut launched, ended) = (Ok(()), OnceLock::new());
-        let served = self.helper.in_place_scope(|scope| {
-            scope.spawn(|_| {
-                let devices = &mut *devices;
-                let queue = &mut devices.stations[station].queue;
-                launched = relay.launch(pieces, legs, queue, residency, &devices.buffers);
-                ended.get_or_init(|| launched.is_ok());
-            });
-            let served = legs.iter().try_for_each(|leg| {
-                let (run, posted) = (&leg.run, relay.wait(leg, &backend, &ended)?);
-                let ids = read_ids(run, weights, posted, run.routing.used)?;
-                leg.serve(&ids, residency, |run, missed, output| {
-                    self.host.compute(run, weights, missed)?;
-                    self.host.queue.results.copy_to(output, run.output_width());
-                    self.host.queue.results.rows.clear();
-                    Ok(())
-                })?;
-                let first = run.subgraph.layer * weights.experts;
-                (self.uses).record(run, ids, |id| residency.cache.find(first + id).is_some());
-                berth_ggml::note_progress();
-                Ok(())
-            });
-            // After a failure the card has to get through its queue all the same.
-            legs.iter().for_each(Leg::answer);
-            served
-        });
-        for piece in pieces {
-            if let Piece::Experts(piece) = piece {
-                count(&mut self.traffic, piece).relayed += 1;
-            }
-        }
-        launched.and(served)
     }
 }
 

@@ -25,7 +25,6 @@ use crate::heat_file::HeatFile;
 use crate::host_share::Host;
 use crate::partition::Uses;
 use crate::pin_thread::{Message, PinControl, PinInbox, PinThread, set_pin_order};
-use crate::relay::Relay;
 use crate::slot_buffer::SlotBuffer;
 use crate::slot_table::SlotTable;
 use crate::traffic::Traffic;
@@ -114,11 +113,6 @@ impl Executor {
             let buffer = SlotBuffer::allocate(layout, spec.slots, device.buffer_type())?;
             buffers.push((spec.device, buffer));
         }
-        let holder = buffers.first().map(|it| it.0).filter(|&first| {
-            allocation.hot_buffers == buffers.len() && buffers.iter().all(|it| it.0 == first)
-        });
-        let relay = (holder.filter(|&it| devices[it].0.dense_layers > 0))
-            .and_then(|it| Some((it, Relay::of(devices[it].1)?)));
         let sizes = buffers.iter().map(|(_, buffer)| buffer.bytes());
         let expert_bytes = allocation.expert_bytes(&weights, devices.len(), sizes);
 
@@ -163,7 +157,6 @@ impl Executor {
                 buffers,
                 pins: pins.clone(),
             },
-            relay,
             helper: helper
                 .num_threads(1)
                 .build()

@@ -6,7 +6,7 @@
 //! from the first `MUL_MAT_ID` to the last. `dispatch` partitions its assignments (a token and one
 //! of its experts) by the `slot_buffer` that holds the expert, and each `device_queue` runs its
 //! own as an `expert_batch`. A layer's dense device is the one that runs the rest of that layer.
-//! A prefill goes through each device's `stream`, and decoding on CUDA through the `relay`.
+//! A prefill goes through each device's `stream`.
 
 #![allow(unsafe_code)]
 
@@ -32,7 +32,6 @@ mod partition;
 mod pieces;
 mod pin_thread;
 mod program;
-mod relay;
 mod run;
 mod self_check;
 mod slot_buffer;

@@ -26,7 +26,7 @@ impl Mailbox {
         })
     }
 
-    pub(crate) fn pinned(&mut self, bytes: usize) -> Option<*mut [u8]> {
+    fn pinned(&mut self, bytes: usize) -> Option<*mut [u8]> {
         let memory = self.pinned.as_ref()?;
         let start = (self.used + bytes <= memory.size()).then(|| memory.address() + self.used)?;
         self.used += bytes.next_multiple_of(CACHE_LINE);

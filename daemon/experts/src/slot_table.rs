@@ -93,7 +93,7 @@ impl SlotTable {
 
     pub(crate) fn source(&self, run: &SubgraphRun) -> SlotSource {
         let (ids, offset) = (run.subgraph.ids, run.subgraph.layer * self.tensor.stride(1));
-        SlotSource::Table {
+        SlotSource {
             row: Rows::within(self.tensor, offset, self.experts),
             ids: Rows::of(ids),
             ids_stride: ids.stride(1),

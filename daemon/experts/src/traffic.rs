@@ -2,12 +2,10 @@
 
 use std::ops::AddAssign;
 
-/// For a layer's experts. The bytes leave out uploads of weights, and what the relay moves.
+/// For a layer's experts. The bytes leave out uploads of weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     pub subgraphs: u64,
-    /// Those of them that went through the relay.
-    pub relayed: u64,
     /// Times that the host waited for a device.
     pub waits: u64,
     pub bytes_to_host: u64,

@@ -1,6 +1,5 @@
 //! The engine's devices.
 
-use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
 use crate::runtime::failure;
@@ -70,19 +69,6 @@ impl Device {
     /// CUDA's own index of a card that the CUDA back end drives.
     pub fn cuda_ordinal(self) -> Option<u32> {
         self.name().strip_prefix("CUDA")?.parse().ok()
-    }
-
-    /// The address of a function that the device's plug-in exports.
-    pub fn plugin_symbol(self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the device is live, so its functions lie in a library that is never unloaded.
-        unsafe {
-            let mut library: libc::Dl_info = std::mem::zeroed();
-            let inside = (*self.raw()).iface.get_name? as *const c_void;
-            (libc::dladdr(inside, &mut library) != 0).then_some(())?;
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-            let handle = NonNull::new(libc::dlopen(library.dli_fname, flags))?;
-            NonNull::new(libc::dlsym(handle.as_ptr(), name.as_ptr()))
-        }
     }
 
     pub fn is_vulkan(self) -> bool {

@@ -69,8 +69,8 @@ impl<'a> Sizes<'a> {
             u64::from(shape.parallel.max(FEW_TOKENS)),
             layers().count() as u64,
         );
-        // Rows in both directions, the router's ids, and for each layer its slot table or its letter.
-        let mailbox = tokens * (2 * used * row + ids) + count * (ids + 4 * used * tokens + 256);
+        // Rows in both directions, the router's ids, and for each layer its slot table.
+        let mailbox = tokens * (2 * used * row + ids) + count * (ids + 256);
         Some(Self {
             survey,
             shape,

@@ -10,7 +10,7 @@ pub struct Counts {
     /// Those of the products by quantised experts, in a large batch.
     pub expert_blocks: f64,
     pub graph_launches: f64,
-    /// Of the host for a kernel, and of the card for the host.
+    /// Of the host for a kernel.
     pub waits: f64,
     pub pinned_copies: f64,
     pub pageable_copies: f64,
@@ -18,14 +18,14 @@ pub struct Counts {
 }
 
 /// In the order of tests/cuda/runtime.cpp.
-fn read() -> [u64; 9] {
+fn read() -> [u64; 8] {
     let path = env::var_os("CUDA_CALLS").expect("`make test-cuda-calls` sets CUDA_CALLS");
     let bytes = fs::read(path).expect("the file of counts");
     std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index]))
 }
 
 /// What `work` adds.
-pub struct Added([f64; 9]);
+pub struct Added([f64; 8]);
 
 impl Added {
     pub fn by(work: impl FnOnce()) -> Self {
@@ -48,10 +48,10 @@ impl Added {
             blocks: each[1],
             expert_blocks: each[2],
             graph_launches: each[3],
-            waits: each[4] + each[5],
-            pinned_copies: each[6],
-            pageable_copies: each[7],
-            uploaded_bytes: each[8],
+            waits: each[4],
+            pinned_copies: each[5],
+            pageable_copies: each[6],
+            uploaded_bytes: each[7],
         }
     }
 }
