@@ -13,7 +13,7 @@ NO_GPU := $(call run_tests_with,env CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: build tools try test test-quick fuzz test-granite test-accuracy test-vulkan test-cuda test-cuda-calls lint cuda vulkan rocm
-.PHONY: test-avx512 bench bench-kernels bench-plan bench-scale gpu-bundle
+.PHONY: test-avx512 bench bench-kernels bench-plan bench-reuse bench-scale gpu-bundle
 .PHONY: deb rpm test-package test-install
 
 build: tools
@@ -117,6 +117,9 @@ test-avx512: build
 
 bench-kernels: build
 	cargo bench $(filter-out --release,$(CONFIGURATION)) --bench experts -- $(ARGS)
+
+bench-reuse: build $(PEER_SERVER)
+	PEER_FOLDER=$(BERTH_PEER) $(TARGET)/release/berth-bench reuse --peer $(PEER_SERVER) --folder $(TARGET)/bench/reuse
 
 bench-scale: build
 	$(TARGET)/release/berth-bench scale

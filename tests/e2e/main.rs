@@ -31,6 +31,7 @@ mod quantised;
 mod reload;
 mod request_faults;
 mod restart;
+mod reuse;
 mod routes;
 mod service;
 mod soak;

@@ -93,7 +93,8 @@ fn a_small_card_gets_hot_experts_and_no_cold_ones() {
 #[test]
 fn a_model_larger_than_cards_and_ram_leaves_only_its_table_on_disk() {
     let plan = plan("qwen3.8-flash-next", &rig("gaming-pc"));
-    assert_eq!((plan.devices.len(), plan.batch), (2, 2048));
+    // Beside the checkpoints, a larger batch would push experts to disk.
+    assert_eq!((plan.devices.len(), plan.batch), (2, 512));
     for card in &plan.devices {
         assert!(
             card.hot + card.compute > 9 * GIB && card.expert_layers.is_empty(),

@@ -23,7 +23,7 @@ fn daemon(family: Family, policy: &str) -> Daemon {
 }
 
 /// One token for each byte.
-fn text(seed: usize, length: usize) -> String {
+pub fn text(seed: usize, length: usize) -> String {
     (0..length)
         .map(|index| char::from(b'a' + ((index * index + seed * index + seed) % 26) as u8))
         .collect()
@@ -34,7 +34,7 @@ fn complete(daemon: &Daemon, prompt: &str, tokens: u32) -> Value {
     daemon.api().post(COMPLETIONS, &request).json(200)
 }
 
-fn cached(answer: &Value) -> u64 {
+pub fn cached(answer: &Value) -> u64 {
     answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         .as_u64()
         .unwrap()
@@ -96,7 +96,8 @@ fn a_cached_prefix_is_reused_and_changes_no_answer() {
         // Another conversation takes a sequence of its own.
         assert_eq!(cached(&complete(&daemon, &text(2, 100), 4)), 0);
         let again = complete(&daemon, &first, 4);
-        assert_eq!(cached(&again), 200);
+        // The second prompt has left the first its own ending.
+        assert_eq!(cached(&again), 202);
         assert_alike(&fresh, &again);
     }
 }

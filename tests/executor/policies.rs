@@ -41,7 +41,7 @@ fn record() -> [Vec<Vec<Step>>; 2] {
             .tokenize(&chat_prompt(&template, prompt), true)
             .unwrap();
         let (mut steps, mut fed) = (Vec::new(), 0);
-        model.truncate(0, 0);
+        model.clear(0);
         while steps.len() < ANSWER_LENGTHS[1] {
             let mut batch = Batch::default();
             let places =

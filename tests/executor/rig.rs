@@ -28,6 +28,7 @@ pub const SHAPE: ContextShape = ContextShape {
     kv: KvType::F16,
     batch: 64,
     pipelined: false,
+    sequences: 12,
 };
 
 /// As on a lent device, since attention divides its sums among threads.
@@ -145,6 +146,7 @@ pub fn placement(places: u32, devices: Vec<DevicePlacement>) -> Placement {
         pin: PinDemand::default(),
         repacking: None,
         pinnable_experts: None,
+        checkpoints: 0,
     }
 }
 

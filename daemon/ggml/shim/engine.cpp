@@ -2,6 +2,7 @@
 #include "guard.h"
 
 #include <ggml-rpc.h>
+#include <llama-context.h>
 #include <llama-ext.h>
 #include <llama-model.h>
 #include <log.h>
@@ -21,6 +22,11 @@ void berth_each_memory_use(const llama_context * context,
     for (const auto & [type, use] : llama_get_memory_breakdown(context)) {
         visit(user, type, use.model, use.context, use.compute);
     }
+}
+
+// A memory with a stream for each sequence only notes a copy, and would make it in the next step.
+void berth_finish_copies(llama_context * context) {
+    context->memory_update(false);
 }
 
 bool berth_is_causal(const llama_model * model) {

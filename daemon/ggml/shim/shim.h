@@ -21,6 +21,9 @@ void berth_each_memory_use(const struct llama_context * context,
                                          size_t compute),
                            void * user);
 
+// Makes the copies between sequences that the context has only noted.
+void berth_finish_copies(struct llama_context * context);
+
 // Whether each token attends only to those before it.
 bool berth_is_causal(const struct llama_model * model);
 

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use crate::runtime::failure;
 use crate::{BufferType, Embedder, Model, Result, Token, sys};
 
+const PARTIAL: u32 = sys::LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheType {
     F16,
@@ -234,6 +236,57 @@ impl Context {
             sys::llama_memory_seq_pos_min(sys::llama_get_memory(self.raw()), sequence as i32)
         };
         oldest.try_into().ok()
+    }
+
+    /// Lets the empty sequence `to` share all of `from`.
+    pub fn copy_sequence(&mut self, from: u32, to: u32) {
+        // SAFETY: the context is live, and the engine checks the sequences.
+        unsafe {
+            sys::llama_memory_seq_cp(
+                sys::llama_get_memory(self.raw()),
+                from as i32,
+                to as i32,
+                -1,
+                -1,
+            );
+            sys::berth_finish_copies(self.raw());
+        }
+    }
+
+    /// The size of [`Self::partial_state`].
+    pub fn partial_state_bytes(&self, sequence: u32) -> usize {
+        // SAFETY: the context is live.
+        unsafe { sys::llama_state_seq_get_size_ext(self.raw(), sequence as i32, PARTIAL) }
+    }
+
+    /// A sequence's recurrent state and sliding window, without its full attention.
+    pub fn partial_state(&self, sequence: u32) -> Option<Vec<u8>> {
+        let mut state = vec![0; self.partial_state_bytes(sequence)];
+        // SAFETY: the context is live, and the engine writes no more than the given size.
+        let written = unsafe {
+            sys::llama_state_seq_get_data_ext(
+                self.raw(),
+                state.as_mut_ptr(),
+                state.len(),
+                sequence as i32,
+                PARTIAL,
+            )
+        };
+        (written > 0 && written == state.len()).then_some(state)
+    }
+
+    /// False if the engine has no room for it.
+    pub fn set_partial_state(&mut self, sequence: u32, state: &[u8]) -> bool {
+        // SAFETY: the context is live, and the engine reads no more than the given size.
+        unsafe {
+            sys::llama_state_seq_set_data_ext(
+                self.raw(),
+                state.as_ptr(),
+                state.len(),
+                sequence as i32,
+                PARTIAL,
+            ) > 0
+        }
     }
 
     /// Forgets a sequence's tokens from this position on. False if it cannot, which it always can from 0.

@@ -220,6 +220,13 @@ impl Model {
         unsafe { sys::llama_model_n_ctx_train(self.raw()) as u32 }
     }
 
+    pub fn has_recurrent_state(&self) -> bool {
+        // SAFETY: the model is live.
+        unsafe {
+            sys::llama_model_is_recurrent(self.raw()) || sys::llama_model_is_hybrid(self.raw())
+        }
+    }
+
     /// The attention window of its sliding-window layers, or 0.
     pub fn window(&self) -> u32 {
         // SAFETY: the model is live.

@@ -58,7 +58,7 @@ pub fn pipeline(plan: &mut PartialPlan) -> bool {
             && plan.room(index) >= copies
     };
     let is_possible = (used.len() > 1 && used.iter().all(takes_part))
-        && (plan.host.layers.is_empty() && !sizes.survey.whole_inputs)
+        && (plan.host.layers.is_empty() && !sizes.survey.whole_inputs())
         && (plan.ram_room() >= Some(copies) && plan.pin_demand().min + copies <= plan.may_pin());
     if is_possible {
         plan.host.buffer += copies;

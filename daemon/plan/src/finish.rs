@@ -51,6 +51,7 @@ pub fn finish(mut partial: PartialPlan) -> Planned {
             },
             host_layers: partial.host.layers.len() as u32,
             devices,
+            checkpoints: partial.problem.checkpoints(),
             host_scratch: partial.host.scratch,
             pin: partial.pin_demand(),
             pinnable_experts: partial.pinnable_experts(),

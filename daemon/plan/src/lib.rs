@@ -39,7 +39,8 @@ pub use placement::*;
 pub use planned::{Booking, Margins, Planned};
 pub use planner::plan;
 pub use policy::{
-    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, LARGE_BATCH, Policy, Strategy,
+    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, LARGE_BATCH, LEAST_DEFAULT_CONTEXT,
+    Policy, Strategy,
 };
 pub use refusal::{Refusal, Shortfall};
 pub use survey::{Compute, Experts, Layer, Matrix, OwnKernels, Sample, Survey, Weight};

@@ -19,6 +19,7 @@ pub fn explain(plan: &PartialPlan, pipelined: bool) -> Vec<String> {
     let host = [
         cold(plan),
         host_experts(plan),
+        checkpoints(plan),
         tables_on_disk(plan),
         unified(plan),
         pin(plan),
@@ -170,7 +171,7 @@ fn cache(plan: &PartialPlan) -> Option<String> {
 
 fn batch(plan: &PartialPlan, pipelined: bool) -> Option<String> {
     let (sizes, batch) = (&plan.problem.sizes, plan.problem.sizes.shape.batch);
-    let is_chosen = plan.problem.input.settings.batch.is_none() && !sizes.survey.whole_inputs;
+    let is_chosen = plan.problem.input.settings.batch.is_none() && !sizes.survey.whole_inputs();
     let how = match pipelined {
         true => ", which follow each other through the cards",
         false => "",
@@ -210,6 +211,17 @@ fn host_experts(plan: &PartialPlan) -> Option<String> {
         note += &format!("; a long prompt may stream them through {device}");
     }
     Some(note + ".")
+}
+
+fn checkpoints(plan: &PartialPlan) -> Option<String> {
+    let bytes = plan.problem.checkpoints();
+    (bytes > 0).then(|| {
+        format!(
+            "The model's memory cannot go back to an earlier token, so the host's state includes {} \
+             for checkpoints.",
+            size_text(bytes)
+        )
+    })
 }
 
 fn tables_on_disk(plan: &PartialPlan) -> Option<String> {

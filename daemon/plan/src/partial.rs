@@ -8,6 +8,12 @@ use crate::{
     Strategy,
 };
 
+/// After the system text, at the last user message, before the answer, and one to spare.
+const CHECKPOINTS_EACH: u64 = 4;
+/// Checkpoints take at most this many bytes, and the host's budget divided by this.
+const MOST_CHECKPOINTS: u64 = 1 << 30;
+const CHECKPOINT_DIVISOR: u64 = 16;
+
 /// What is to be placed, at one context.
 pub struct Problem<'a> {
     pub input: PlanInput<'a>,
@@ -19,6 +25,13 @@ pub struct Problem<'a> {
 impl Problem<'_> {
     pub fn devices(&self) -> &[Device] {
         &self.input.machine.devices
+    }
+
+    /// The host's bytes for checkpoints. The state has room for one of each sequence at least.
+    pub fn checkpoints(&self) -> u64 {
+        let wanted = CHECKPOINTS_EACH * self.sizes.state.of(&self.sizes.all());
+        let limit = MOST_CHECKPOINTS.min(self.input.machine.host.budget / CHECKPOINT_DIVISOR);
+        wanted.min(limit) * u64::from(self.sizes.shape.takes_checkpoints(self.input.survey.memory))
     }
 
     pub fn dense_strategy(&self, set: &[usize]) -> Strategy {
@@ -98,11 +111,12 @@ impl<'a> PartialPlan<'a> {
         let (sizes, survey) = (&problem.sizes, problem.sizes.survey);
         let mut host = Contents::running(0..host_layers, sizes);
         host.weights += survey.input;
+        host.state += problem.checkpoints();
         if host.layers.contains(&sizes.output()) {
             host.weights -= survey.tied;
         }
         host.buffer +=
-            sizes.compute.inputs + survey.logits * sizes.shape.outputs(survey.whole_inputs);
+            sizes.compute.inputs + survey.logits * sizes.shape.outputs(survey.whole_inputs());
         if executor {
             let devices = problem
                 .pools

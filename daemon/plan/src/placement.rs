@@ -30,11 +30,26 @@ pub struct ContextShape {
     /// Tokens, shared by all requests.
     pub context: u32,
     pub parallel: u32,
+    /// Those of running requests, and those that only keep a prefix.
+    pub sequences: u32,
     pub kv: KvType,
     /// The most tokens that the engine computes at once.
     pub batch: u32,
     /// A step may hold several batches, which follow each other through the cards.
     pub pipelined: bool,
+}
+
+/// What a model keeps of the tokens that it has read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryKind {
+    /// Every key and value, so it can go back to any token.
+    #[default]
+    Attention,
+    /// A recurrent state or a sliding window too, of which each sequence has its own. Without a
+    /// window, that is 0.
+    Overwritten { window: u32 },
+    /// Nothing: it is an encoder. A step may hold the whole context, and each token has an output.
+    WholeInputs,
 }
 
 impl ContextShape {
@@ -46,12 +61,22 @@ impl ContextShape {
         }
     }
 
-    /// The most tokens of one step that have an output.
+    /// The engine never makes the windows' cache larger than the context. One of that size has no room
+    /// for a copy of each sequence's window, but mostly still holds the earlier tokens.
+    pub fn takes_checkpoints(self, memory: MemoryKind) -> bool {
+        let fits = |window| {
+            u64::from(window) * u64::from(self.sequences) + u64::from(self.batch)
+                <= self.context.into()
+        };
+        matches!(memory, MemoryKind::Overwritten { window } if fits(window))
+    }
+
+    /// The tokens of one step for whose outputs the engine keeps room.
     pub fn outputs(self, whole_inputs: bool) -> u64 {
         if whole_inputs {
             self.batch
         } else {
-            self.parallel
+            self.sequences
         }
         .into()
     }
@@ -80,6 +105,8 @@ pub struct Placement {
     /// Bytes for the executor's activations on the host, counted in its `compute`: its own scratch
     /// memory, the rows that cross to a device, and the mailboxes.
     pub host_scratch: u64,
+    /// Bytes for checkpoints on the host, counted in its `state`.
+    pub checkpoints: u64,
     pub pin: PinDemand,
     /// The most bytes of experts that may be pinned, where a GPU takes of the same RAM.
     pub pinnable_experts: Option<u64>,

@@ -7,12 +7,15 @@ use crate::partial::{PartialPlan, Problem};
 use crate::pools::Pools;
 use crate::sizes::Sizes;
 use crate::{
-    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, KvType, Margins, PlanInput, Planned,
-    Refusal, Shortfall, batch, experts, joint,
+    BATCH, CONTEXT_MULTIPLE, ContextLength, ContextSettings, KvType, LEAST_DEFAULT_CONTEXT,
+    Margins, PlanInput, Planned, Refusal, Shortfall, batch, experts, joint,
 };
 
 /// `context = "max"` spills to the host or to disk only if the model has to at this context too.
 const MODEST_CONTEXT: u32 = 4096;
+
+/// A default context above the least keeps its state within each budget divided by this.
+const STATE_DIVISOR: u64 = 10;
 
 /// A cut into whole layers needs about this percentage of the experts' room for its unevenness.
 const CUT_SLACK: u64 = 10;
@@ -30,11 +33,12 @@ pub fn plan(input: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
     };
     let trained = input.survey.trained_context;
     let is_max = input.settings.context == ContextLength::Max;
-    let [modest, default] = [
-        MODEST_CONTEXT.min(trained),
-        ContextLength::Default.tokens(trained),
-    ]
-    .map(|context| is_max.then(|| planner.plan_at(context)).flatten());
+    let [modest, default] = match is_max {
+        true => {
+            [MODEST_CONTEXT.min(trained), planner.default_context()].map(|it| planner.plan_at(it))
+        }
+        false => [None, None],
+    };
     let is_quick = |planned: &Planned| {
         (modest.iter().all(|modest| !starts_a_spill(planned, modest)))
             && (default
@@ -45,7 +49,8 @@ pub fn plan(input: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
         ContextLength::Max => {
             (planner.largest(trained, is_quick)).unwrap_or(CONTEXT_MULTIPLE.min(trained))
         }
-        length => length.tokens(trained),
+        ContextLength::Default => planner.default_context(),
+        ContextLength::Tokens(tokens) => tokens,
     };
     let problem = planner.usual_problem(context).ok_or_else(|| {
         let (model, kv) = (input.model, input.settings.kv);
@@ -54,16 +59,22 @@ pub fn plan(input: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
         ))
     })?;
     let partial = arrange(&problem).ok_or_else(|| planner.refuse(&problem))?;
-    let usual = finish(partial.clone());
-    let is_free =
-        input.settings.batch.is_none() && !input.survey.whole_inputs && !margins.usual_batch_only;
-    let larger = (batch::LARGER.into_iter())
-        .filter(|&(tokens, _)| is_free && tokens <= context && batch::gains(&partial, tokens))
-        .find_map(|(tokens, percent)| {
-            let larger = arrange(&planner.problem(context, tokens)?).map(finish)?;
-            (batch::is_worth(&usual, &larger, percent) && is_quick(&larger)).then_some(larger)
-        });
-    Ok(larger.unwrap_or(usual))
+    Ok(planner.with_best_batch(partial, is_quick))
+}
+
+/// A default context above the least may take slots from the expert cache, and nothing else.
+fn costs_only_slots(planned: &Planned, least: &Planned) -> bool {
+    let (new, old) = (&planned.plan, &least.plan);
+    let state = new.host.state - planned.placement.checkpoints;
+    let is_small = state <= new.host.budget / STATE_DIVISOR
+        && (new.devices.iter()).all(|it| it.state <= it.budget / STATE_DIVISOR);
+    let moves_nothing = planned.placement.host_layers <= least.placement.host_layers
+        && new.devices.len() == old.devices.len()
+        && new.host.mapped <= old.host.mapped
+        && (new.host.cold == 0 || old.host.cold > 0);
+    let reads_as_fast =
+        planned.placement.shape.longest_step() >= least.placement.shape.longest_step();
+    is_small && moves_nothing && reads_as_fast && new.pin >= planned.placement.pin.min
 }
 
 /// A longer context would always fit by moving layers to the host or experts to disk, at a fraction
@@ -71,12 +82,19 @@ pub fn plan(input: &PlanInput, margins: &Margins) -> Result<Planned, Refusal> {
 fn starts_a_spill(planned: &Planned, modest: &Planned) -> bool {
     let spills = |planned: &Planned| planned.placement.host_layers > 0;
     let reads_disk = |planned: &Planned| planned.plan.host.mapped > planned.host.lazy;
-    spills(planned) > spills(modest) || reads_disk(planned) > reads_disk(modest)
+    (spills(planned) && !spills(modest)) || (reads_disk(planned) && !reads_disk(modest))
 }
 
 /// Nor may it put more on disk than the default context does, or give up half of its hot experts.
 fn keeps_its_experts(planned: &Planned, default: &Planned) -> bool {
     planned.plan.host.mapped <= default.plan.host.mapped && 2 * planned.hot() >= default.hot()
+}
+
+fn largest_context(limit: u32, is_good: impl Fn(u32) -> bool) -> Option<u32> {
+    let context = |count: u64| (count * u64::from(CONTEXT_MULTIPLE)).min(limit.into()) as u32;
+    let most = u64::from(limit.div_ceil(CONTEXT_MULTIPLE));
+    let count = first_where(1..most + 1, |count| !is_good(context(count))) - 1;
+    (count > 0).then(|| context(count))
 }
 
 #[derive(Clone, Copy)]
@@ -105,13 +123,41 @@ impl<'a> Planner<'a> {
         arrange(&self.usual_problem(context)?).map(finish)
     }
 
+    fn with_best_batch(&self, partial: PartialPlan, good: impl Fn(&Planned) -> bool) -> Planned {
+        let (input, context) = (&self.input, partial.problem.sizes.shape.context);
+        let usual = finish(partial.clone());
+        let is_free = input.settings.batch.is_none()
+            && !input.survey.whole_inputs()
+            && !self.margins.usual_batch_only;
+        let larger = (batch::LARGER.into_iter())
+            .filter(|&(tokens, _)| is_free && tokens <= context && batch::gains(&partial, tokens))
+            .find_map(|(tokens, percent)| {
+                let larger = arrange(&self.problem(context, tokens)?).map(finish)?;
+                (batch::is_worth(&usual, &larger, percent) && good(&larger)).then_some(larger)
+            });
+        larger.unwrap_or(usual)
+    }
+
+    fn default_context(&self) -> u32 {
+        let survey = self.input.survey;
+        let most = ContextLength::Default.most(survey.trained_context, survey.memory);
+        let least = most.min(LEAST_DEFAULT_CONTEXT);
+        let plan_at =
+            |context| Some(self.with_best_batch(arrange(&self.usual_problem(context)?)?, |_| true));
+        let Some(base) = (least < most).then(|| plan_at(least)).flatten() else {
+            return least;
+        };
+        let is_good = |context| {
+            context <= least || plan_at(context).is_some_and(|it| costs_only_slots(&it, &base))
+        };
+        largest_context(most, is_good).unwrap_or(least)
+    }
+
     /// The largest context up to `limit` whose plan is `good`.
     fn largest(&self, limit: u32, good: impl Fn(&Planned) -> bool) -> Option<u32> {
-        let context = |count: u64| (count * u64::from(CONTEXT_MULTIPLE)).min(limit.into()) as u32;
-        let too_long = |count| !self.plan_at(context(count)).is_some_and(|p| good(&p));
-        let most = u64::from(limit.div_ceil(CONTEXT_MULTIPLE));
-        let count = first_where(1..most + 1, too_long) - 1;
-        (count > 0).then(|| context(count))
+        largest_context(limit, |context| {
+            self.plan_at(context).is_some_and(|it| good(&it))
+        })
     }
 
     fn refuse(&self, problem: &Problem) -> Refusal {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ContextShape, KvType};
+use crate::{ContextShape, KvType, MemoryKind};
 
 /// The batch, unless the planner or the config chooses another.
 pub const BATCH: u32 = 512;
@@ -13,8 +13,16 @@ pub const LARGE_BATCH: u32 = 2048;
 /// The engine rounds a context up to a multiple of this.
 pub const CONTEXT_MULTIPLE: u32 = 256;
 
-/// The longest context that a model gets without asking.
-const DEFAULT_CONTEXT_LIMIT: u32 = 16384;
+/// Sequences beyond `parallel`, for cached conversations. Each costs only a row of logits, unless it
+/// has a state of its own.
+const SPARE_SEQUENCES: u32 = 28;
+const SPARE_STATES: u32 = 2;
+/// The engine's limit.
+const MOST_SEQUENCES: u32 = 256;
+
+/// The range of contexts that a model gets without asking, unless it was trained on less.
+pub const LEAST_DEFAULT_CONTEXT: u32 = 16384;
+const MOST_DEFAULT_CONTEXT: u32 = 65536;
 
 /// The keys of a policy that decide placement. The default is the automatic policy.
 ///
@@ -101,16 +109,20 @@ impl Default for ContextSettings {
 
 impl ContextSettings {
     /// These settings with the context and the batch settled.
-    pub fn shape(&self, context: u32, batch: u32, whole_inputs: bool) -> ContextShape {
+    pub fn shape(&self, context: u32, batch: u32, memory: MemoryKind) -> ContextShape {
+        let (batch, spare) = match memory {
+            MemoryKind::WholeInputs => (context, 0),
+            MemoryKind::Attention => (batch.min(context), SPARE_SEQUENCES),
+            MemoryKind::Overwritten { .. } => (batch.min(context), SPARE_STATES),
+        };
         ContextShape {
             context,
             parallel: self.parallel,
+            sequences: (self.parallel + spare)
+                .min(batch.min(MOST_SEQUENCES))
+                .max(self.parallel),
             kv: self.kv,
-            batch: if whole_inputs {
-                context
-            } else {
-                batch.min(context)
-            },
+            batch,
             pipelined: false,
         }
     }
@@ -119,7 +131,7 @@ impl ContextSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ContextLength {
-    /// The model's own, at most 16384.
+    /// The largest that costs little.
     #[default]
     Default,
     Tokens(u32),
@@ -128,10 +140,14 @@ pub enum ContextLength {
 }
 
 impl ContextLength {
-    /// The context to try first, for a model that was trained on `trained` tokens.
-    pub fn tokens(self, trained: u32) -> u32 {
+    /// The longest that it may be, for a model that was trained on `trained` tokens.
+    pub fn most(self, trained: u32, memory: MemoryKind) -> u32 {
         match self {
-            Self::Default => trained.min(DEFAULT_CONTEXT_LIMIT),
+            // An encoder's compute buffer grows with its context.
+            Self::Default if memory == MemoryKind::WholeInputs => {
+                trained.min(LEAST_DEFAULT_CONTEXT)
+            }
+            Self::Default => trained.min(MOST_DEFAULT_CONTEXT),
             Self::Tokens(tokens) => tokens,
             Self::Max => trained,
         }

@@ -41,7 +41,7 @@ impl<'a> Sizes<'a> {
         batch: u32,
     ) -> Option<Self> {
         let sample = survey.at(context, settings.kv, batch)?;
-        let shape = settings.shape(context, batch, survey.whole_inputs);
+        let shape = settings.shape(context, batch, survey.memory);
         let layers = || survey.layers.iter();
         let layouts: BTreeMap<u32, Experts> = layers()
             .filter_map(|layer| layer.experts)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::KvType;
+use crate::{KvType, MemoryKind};
 
 /// Holds for one set of files and one [`crate::ContextSettings`], with any devices. What it says
 /// of kernels holds for one `kernels` setting, on the processor where it was made.
@@ -22,8 +22,7 @@ pub struct Survey {
     pub common: u64,
     /// What one token with an output takes of the host's buffer for those.
     pub logits: u64,
-    /// An encoder: a step may hold the whole context, and each of its tokens has an output.
-    pub whole_inputs: bool,
+    pub memory: MemoryKind,
     /// How many experts a token goes through in a layer.
     pub experts_used: u32,
     /// For each KV type that the model can use, at least one. Ordered by batch, and then by context.
@@ -136,6 +135,10 @@ impl Experts {
 }
 
 impl Survey {
+    pub fn whole_inputs(&self) -> bool {
+        self.memory == MemoryKind::WholeInputs
+    }
+
     pub fn expert_bytes(&self) -> u64 {
         self.layers.iter().map(Layer::expert_bytes).sum()
     }

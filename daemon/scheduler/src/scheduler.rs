@@ -4,17 +4,20 @@
 //! context fills, the newest is preempted, and later reads its tokens again. The oldest always goes
 //! on, so all finish.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use berth_plan::ContextShape;
 
 use crate::prefix_cache::PrefixCache;
+use crate::sequence::common_prefix;
 use crate::{Memory, Output, RequestId, SequenceInput, Step, StepKind, Tenant, Token};
 
 /// A request starts only if every running answer could grow by this much.
 const HEADROOM: usize = 128;
 /// While answers are streaming, prompts get this share of a step, so that those do not stall.
 const PROMPT_SHARE: usize = 4;
+/// Fewer tokens are quicker to read again than to wait for, or to end a step for.
+const WORTH_A_STEP: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -25,6 +28,9 @@ pub struct Request {
     /// How many more there may be. With those, they fit the context.
     pub tokens_left: usize,
     pub output: Output,
+    /// Positions in the prompt at which a later one is likely to part from it, in rising order. The
+    /// last is where the answer's turn begins.
+    pub partings: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +49,8 @@ struct RunningRequest {
     request: Request,
     phase: Phase,
     sequence: u32,
+    /// The positions ahead at which a step ends, for a checkpoint.
+    stops: BTreeSet<usize>,
 }
 
 #[derive(Debug)]
@@ -58,11 +66,11 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(shape: ContextShape, whole_inputs: bool) -> Self {
+    pub fn new(shape: ContextShape, whole_inputs: bool, checkpoint_bytes: u64) -> Self {
         Self {
             shape,
             whole_inputs,
-            cache: PrefixCache::new(shape.parallel),
+            cache: PrefixCache::new(shape.sequences, checkpoint_bytes),
             running: Vec::new(),
             waiting: VecDeque::new(),
             last_output: Output::Logits,
@@ -71,6 +79,10 @@ impl Scheduler {
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn checkpoint_bytes(&self) -> usize {
+        self.cache.checkpoint_bytes()
     }
 
     pub fn enqueue(&mut self, request: Request) {
@@ -108,8 +120,14 @@ impl Scheduler {
 
     /// The next step, which counts as run from here on. There must be a request.
     pub fn plan(&mut self, memory: &mut impl Memory, reuse_prefixes: bool) -> Step {
-        while (!reuse_prefixes || self.whole_inputs) && self.cache.evict(memory) {}
-        let begun = self.admit(memory);
+        let reuses = reuse_prefixes && !self.whole_inputs;
+        while !reuses && self.cache.evict(memory) {}
+        for running in &mut self.running {
+            if running.stops.remove(&self.cache.len(running.sequence)) {
+                self.cache.checkpoint(running.sequence, memory);
+            }
+        }
+        let begun = self.admit(memory, reuses);
         self.make_room(memory);
 
         let (output, counts) = self.divide_batch();
@@ -120,6 +138,7 @@ impl Scheduler {
                 request,
                 sequence,
                 phase,
+                ..
             } = running;
             let position = self.cache.len(*sequence);
             let tokens = request.tokens[position..][..count].to_vec();
@@ -157,38 +176,80 @@ impl Scheduler {
         }
     }
 
-    fn admit(&mut self, memory: &mut impl Memory) -> Vec<(RequestId, usize)> {
-        let need = |request: &Request| request.tokens.len() + request.tokens_left.min(HEADROOM);
-        let mut needed: usize = self.running.iter().map(|it| need(&it.request)).sum();
-        let mut begun = Vec::new();
-        while let Some((next, _)) = self.waiting.front()
-            && needed + need(next) <= self.shape.context as usize
-            && let Some(sequence) = self.cache.take(&next.tokens, next.tenant, memory)
-            && let Some((request, phase)) = self.waiting.pop_front()
+    fn admit(&mut self, memory: &mut impl Memory, reuses: bool) -> Vec<(RequestId, usize)> {
+        let (mut begun, mut index) = (Vec::new(), 0);
+        while self.running.len() < self.shape.parallel as usize
+            && let Some((next, _)) = self.waiting.get(index)
         {
-            needed += need(&request);
+            let offer = reuses.then(|| self.cache.offer(&next.tokens, next.tenant, memory));
+            let offer = offer.unwrap_or_default();
+            if reuses && let Some((leader, common)) = self.leader(next, offer.keep, memory) {
+                let stop = Some(common).filter(|_| memory.takes_checkpoints());
+                self.running[leader].stops.extend(stop);
+                index += 1;
+                continue;
+            }
+            let need = |request: &Request| request.tokens.len() + request.tokens_left.min(HEADROOM);
+            let more = |it: &RunningRequest| need(&it.request) - self.cache.len(it.sequence);
+            let needed =
+                self.cache.held_by_running() + self.running.iter().map(more).sum::<usize>();
+            let shared = if offer.is_running { offer.keep } else { 0 };
+            if needed + need(next) - shared > self.shape.context as usize {
+                break;
+            }
+
+            let (request, phase) = self.waiting.remove(index).expect("it was there");
+            let turn = request
+                .partings
+                .last()
+                .copied()
+                .unwrap_or(request.tokens.len() - 1);
+            let sequence = (self.cache).take(&offer, &request.tokens, request.tenant, turn, memory);
+            let start = self.cache.len(sequence);
             if phase == Phase::Queued {
-                begun.push((request.id, self.cache.len(sequence)));
+                begun.push((request.id, start));
             }
             // A task's other choices go to the back, so that thousands of inputs hold nobody up.
             let is_sibling = |(next, _): &&(Request, _)| next.id.task == request.id.task;
-            let siblings = self.waiting.iter().take_while(is_sibling).count();
-            self.waiting.rotate_left(siblings);
-            let phase = Phase::Prefill;
+            let siblings = self.waiting.range(index..).take_while(is_sibling).count();
+            self.waiting.make_contiguous()[index..].rotate_left(siblings);
+            let stops = match reuses && memory.takes_checkpoints() {
+                true => stops(&request, start, offer.common),
+                false => BTreeSet::new(),
+            };
             self.running.push(RunningRequest {
                 request,
-                phase,
+                phase: Phase::Prefill,
                 sequence,
+                stops,
             });
         }
         begun
     }
 
+    /// The running request that is about to read the most of `next`'s prompt, and how much. It is
+    /// worth waiting for if that is past `keep`.
+    fn leader(&self, next: &Request, keep: usize, memory: &impl Memory) -> Option<(usize, usize)> {
+        let reusable = &next.tokens[..next.tokens.len() - 1];
+        let leaders = self.running.iter().enumerate().filter_map(|(index, it)| {
+            let is_reading = it.phase == Phase::Prefill && it.request.tenant == next.tenant;
+            let own = &it.request.tokens[..it.request.tokens.len() - 1];
+            let common = is_reading.then(|| common_prefix(own, reusable))?;
+            // For a new checkpoint, the leader has to end a step there.
+            let is_free = !memory.takes_checkpoints() || it.stops.contains(&common);
+            let gain = if is_free { 1 } else { WORTH_A_STEP };
+            (common > self.cache.len(it.sequence) && common >= WORTH_A_STEP.max(keep + gain))
+                .then_some((index, common))
+        });
+        leaders.max_by_key(|&(_, common)| common)
+    }
+
     /// Evicts cached prefixes, and then preempts the newest requests, until the others fit.
     fn make_room(&mut self, memory: &mut impl Memory) {
-        let length = |running: &RunningRequest| running.request.tokens.len();
         let room = self.shape.context as usize;
-        while self.cache.cached() + self.running.iter().map(length).sum::<usize>() > room {
+        while self.cache.held() + self.running.iter().map(|it| self.unread(it)).sum::<usize>()
+            > room
+        {
             if !self.cache.evict(memory) {
                 let newest = self.running.pop().expect("an empty context has room");
                 self.cache.release(newest.sequence);
@@ -197,9 +258,13 @@ impl Scheduler {
         }
     }
 
+    fn unread(&self, running: &RunningRequest) -> usize {
+        running.request.tokens.len() - self.cache.len(running.sequence)
+    }
+
     /// What the next step makes, and how many tokens each running request has in it.
     fn divide_batch(&self) -> (Output, Vec<usize>) {
-        let unread = |it: &RunningRequest| it.request.tokens.len() - self.cache.len(it.sequence);
+        let unread = |it: &RunningRequest| self.unread(it);
         if self.whole_inputs {
             return (Output::Embedding, self.running.iter().map(unread).collect());
         }
@@ -230,7 +295,13 @@ impl Scheduler {
                 Phase::Decode => 1,
                 Phase::Sampling => 0,
                 _ => {
-                    let count = (unread(running) - held_back(running)).min(for_prompts);
+                    let to_stop = running
+                        .stops
+                        .first()
+                        .map(|stop| stop - self.cache.len(running.sequence));
+                    let count = to_stop
+                        .unwrap_or(unread(running) - held_back(running))
+                        .min(for_prompts);
                     for_prompts -= count;
                     count
                 }
@@ -245,4 +316,20 @@ impl Scheduler {
         };
         (output, counts.collect())
     }
+}
+
+/// Where a prompt that is read from `start` on takes checkpoints: at its partings, and where it has
+/// itself parted from an earlier prompt.
+fn stops(request: &Request, start: usize, common: usize) -> BTreeSet<usize> {
+    let turn = request.partings.last().copied();
+    let wanted = BTreeSet::from_iter(request.partings.iter().copied().chain([common]));
+    let mut last = start;
+    let is_far = |&stop: &usize| {
+        // The next turn depends on the last of them, however near the others are.
+        let gap = if Some(stop) == turn { 1 } else { WORTH_A_STEP };
+        let is_far = stop >= (last + gap).max(WORTH_A_STEP) && stop < request.tokens.len();
+        last = if is_far { stop } else { last };
+        is_far
+    };
+    wanted.into_iter().filter(is_far).collect()
 }

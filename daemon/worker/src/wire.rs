@@ -120,6 +120,8 @@ pub enum Work {
 #[derive(Serialize, Deserialize)]
 pub struct Answers {
     pub prompt: Vec<Token>,
+    /// As the scheduler takes them.
+    pub partings: Vec<usize>,
     pub choices: u32,
     /// The most tokens of each.
     pub limit: usize,

@@ -7,6 +7,7 @@ mod host;
 mod isolation;
 mod machine;
 mod model;
+mod reuse;
 mod scale;
 mod server;
 mod shapes;
@@ -28,6 +29,8 @@ enum Command {
     Gpu(gpu::Options),
     /// Counts what berth and the plain engine ask of CUDA. `make test-cuda-calls` runs it
     CudaCalls(cuda_calls::Options),
+    /// Compares how much of an agent's prompts the two read again
+    Reuse(reuse::Options),
     /// Measures berth alone, with ever larger prompts and with a crowd of clients
     Scale,
 }
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Host(options) => host::run(&options),
         Command::Gpu(options) => gpu::run(&options),
         Command::CudaCalls(options) => attempt(|| cuda_calls::run(&options)),
+        Command::Reuse(options) => attempt(|| reuse::run(&options)),
         Command::Scale => attempt(|| {
             scale::run();
             isolation::constraints();

@@ -10,6 +10,7 @@ mod hollow;
 mod layout;
 mod mix;
 mod spec;
+mod templates;
 pub mod tokenizer;
 mod weights;
 
@@ -19,3 +20,4 @@ pub use families::{Family, SLIDING_WINDOW};
 pub use hollow::{SHAPES, Shape, hollow};
 pub use mix::Mix;
 pub use spec::{Recurrence, Spec};
+pub use templates::real_template;

@@ -41,8 +41,8 @@ impl World {
         let survey = Survey {
             trained_context: 256,
             layers: (0..LAYERS).map(layer).collect(),
-            // For each of the four requests at once.
-            logits: MIB / 4,
+            // For each of the 32 sequences.
+            logits: MIB / 32,
             samples: vec![Sample {
                 batch: BATCH,
                 context: 256,

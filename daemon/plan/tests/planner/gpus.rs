@@ -181,3 +181,27 @@ fn a_card_with_little_room_gets_a_smaller_stream() {
     };
     assert_eq!([4000, 1680, 1500].map(stream), [96, 50, 0]);
 }
+
+#[test]
+fn the_default_context_is_the_largest_that_costs_only_slots() {
+    // Each 8,192 tokens take 20 MiB of state in each of the 12 layers.
+    let plan = |context, card, host| {
+        let mut case = Case::new(alike(12, 100, 1600), &[card]);
+        case.survey.trained_context = 1 << 18;
+        (case.settings.context, case.machine.host.budget) = (context, host * MIB);
+        case.plan().unwrap().plan
+    };
+    for (why, card, host, context) in [
+        ("the most", 40_000, 65_536, 65_536),
+        ("a tenth of the card", 9600, 65_536, 32_768),
+        ("the least", 3000, 65_536, 16_384),
+        ("every expert stays on the card", 21_000, 65_536, 18_944),
+        ("no more on disk", 9600, 2000, 16_384),
+    ] {
+        let [default, least] =
+            [ContextLength::Default, ContextLength::Tokens(16_384)].map(|it| plan(it, card, host));
+        assert_eq!(default.context, context, "{why}");
+        assert_eq!(default.host.mapped, least.host.mapped, "{why}");
+        assert_eq!(default.host.cold == 0, least.host.cold == 0, "{why}");
+    }
+}

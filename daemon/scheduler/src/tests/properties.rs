@@ -22,6 +22,7 @@ enum Event {
     Steps(usize),
     ReusePrefixes(bool),
     Tenant(u8),
+    Partings(Vec<usize>),
     /// The outputs of so many steps wait for their tokens, while later steps go on.
     Late(usize),
     CatchUp,
@@ -42,6 +43,7 @@ fn event() -> impl Strategy<Value = Event> {
         1 => any::<Index>().prop_map(Event::Cancel),
         6 => (1..80usize).prop_map(Event::Steps),
         1 => any::<bool>().prop_map(Event::ReusePrefixes),
+        1 => vec(1..150usize, 0..3).prop_map(Event::Partings),
         2 => (0..3u8).prop_map(Event::Tenant),
         2 => (1..4usize).prop_map(Event::Late),
         1 => Just(Event::CatchUp),
@@ -70,6 +72,10 @@ fn play(world: &mut World, event: Event) {
         Event::Steps(count) => (0..count).for_each(|_| drop(world.step())),
         Event::ReusePrefixes(reuse) => world.reuse_prefixes = reuse,
         Event::Tenant(tenant) => world.tenant = tenant.into(),
+        Event::Partings(mut partings) => {
+            partings.sort_unstable();
+            world.partings = partings;
+        }
         Event::Late(count) => {
             world.is_late = true;
             (0..count).for_each(|_| drop(world.step()));

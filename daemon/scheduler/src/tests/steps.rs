@@ -38,6 +38,7 @@ fn a_pipeline_takes_four_batches_in_a_step_unless_an_answer_streams() {
     let shape = ContextShape {
         context: 4096,
         parallel: 2,
+        sequences: 2,
         kv: KvType::F16,
         batch: 64,
         pipelined: true,

@@ -1,6 +1,7 @@
 //! Plays the engine and the runner. At every step it checks what must always hold.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use berth_plan::{ContextShape, KvType};
 
@@ -29,6 +30,8 @@ pub const KINDS: [Kind; 5] = [
 #[derive(Clone, Default)]
 struct Held {
     tokens: Vec<Token>,
+    /// For each, the place in the cache that holds it.
+    cells: Vec<usize>,
     /// The window's cache has lost the tokens before this one.
     oldest: usize,
 }
@@ -38,7 +41,21 @@ pub struct Engine {
     sequences: Vec<Held>,
 }
 
+/// Whatever a checkpoint stands for.
+pub const CHECKPOINT_BYTES: usize = 8;
+
+fn state_after(tokens: &[Token]) -> Vec<u8> {
+    BuildHasherDefault::<DefaultHasher>::new()
+        .hash_one(tokens)
+        .to_ne_bytes()
+        .into()
+}
+
 impl Memory for Engine {
+    fn takes_checkpoints(&self) -> bool {
+        !matches!(self.kind, Kind::Attention | Kind::Overconfident)
+    }
+
     fn can_keep(&self, sequence: u32, keep: usize) -> bool {
         let held = &self.sequences[sequence as usize];
         assert!(0 < keep && keep < held.tokens.len());
@@ -49,14 +66,37 @@ impl Memory for Engine {
         }
     }
 
-    fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
-        assert!(keep == 0 || self.can_keep(sequence, keep), "lost state");
-        let held = &mut self.sequences[sequence as usize];
-        match (keep, self.kind) {
-            (0, _) | (_, Kind::Overconfident) => *held = Held::default(),
-            _ => held.tokens.truncate(keep),
+    fn checkpoint_bytes(&self, _: u32) -> usize {
+        CHECKPOINT_BYTES
+    }
+
+    fn checkpoint(&self, sequence: u32) -> Option<Vec<u8>> {
+        assert!(self.takes_checkpoints());
+        Some(state_after(&self.sequences[sequence as usize].tokens))
+    }
+
+    fn resume(&mut self, from: u32, to: u32, keep: usize, checkpoint: Option<&[u8]>) -> bool {
+        assert!(from == to || self.sequences[to as usize].tokens.is_empty());
+        let mut held = self.sequences[from as usize].clone();
+        match checkpoint {
+            Some(state) => assert_eq!(state, state_after(&held.tokens[..keep]), "another state"),
+            None => assert!(
+                keep == held.tokens.len() || self.can_keep(from, keep),
+                "lost state"
+            ),
         }
-        held.tokens.len()
+        if let (Kind::Window(window), true) = (self.kind, checkpoint.is_some() || from != to) {
+            held.oldest = keep.saturating_sub(window);
+        }
+        held.tokens.truncate(keep);
+        held.cells.truncate(keep);
+        let fails = self.kind == Kind::Overconfident;
+        self.sequences[to as usize] = if fails { Held::default() } else { held };
+        !fails
+    }
+
+    fn clear(&mut self, sequence: u32) {
+        self.sequences[sequence as usize] = Held::default();
     }
 }
 
@@ -86,9 +126,16 @@ pub struct World {
     pub tokens_run: usize,
     /// Of the next task.
     pub tenant: Tenant,
+    /// Of the next task, beside the one before its last token.
+    pub partings: Vec<usize>,
     /// No token is made of an output until [`World::catch_up`].
     pub is_late: bool,
     late: BTreeSet<RequestId>,
+}
+
+/// Room for two checkpoints of each sequence.
+fn budget(shape: ContextShape) -> usize {
+    (2 * shape.sequences as usize + 1) * CHECKPOINT_BYTES
 }
 
 impl World {
@@ -97,6 +144,7 @@ impl World {
         let shape = ContextShape {
             context,
             parallel,
+            sequences: parallel + 2,
             kv: KvType::F16,
             batch: if whole_inputs { context } else { batch },
             pipelined: false,
@@ -105,12 +153,12 @@ impl World {
     }
 
     pub fn of_shape(kind: Kind, shape: ContextShape) -> Self {
-        let (whole_inputs, parallel) = (kind == Kind::WholeInputs, shape.parallel);
+        let (whole_inputs, sequences) = (kind == Kind::WholeInputs, shape.sequences);
         Self {
-            scheduler: Scheduler::new(shape, whole_inputs),
+            scheduler: Scheduler::new(shape, whole_inputs, budget(shape) as u64),
             engine: Engine {
                 kind,
-                sequences: vec![Held::default(); parallel as usize],
+                sequences: vec![Held::default(); sequences as usize],
             },
             shape,
             reuse_prefixes: true,
@@ -119,6 +167,7 @@ impl World {
             steps: 0,
             tokens_run: 0,
             tenant: 0,
+            partings: Vec::new(),
             is_late: false,
             late: BTreeSet::new(),
         }
@@ -146,6 +195,13 @@ impl World {
                 tokens: tokens.clone(),
                 tokens_left: left,
                 output,
+                partings: (self
+                    .partings
+                    .iter()
+                    .copied()
+                    .filter(|&it| it < tokens.len() - 1))
+                .chain([tokens.len() - 1])
+                .collect(),
             };
             self.scheduler.enqueue(request);
             let seen = Seen {
@@ -220,12 +276,20 @@ impl World {
         assert!(tokens <= self.shape.longest_step() as usize);
         assert!(outputs <= self.shape.outputs(whole_inputs) as usize);
         assert!(step.output == Output::Logits || outputs == tokens);
-        self.tokens_run += tokens;
 
         step.inputs.iter().for_each(|it| self.run(it, step.output));
-        let held = self.engine.sequences.iter().map(|held| held.tokens.len());
-        assert!(held.sum::<usize>() <= self.shape.context as usize);
+        assert!(step.inputs.len() <= self.shape.parallel as usize);
+        assert!(self.held() <= self.shape.context as usize);
+        assert!(self.scheduler.checkpoint_bytes() < budget(self.shape));
         Some(step)
+    }
+
+    /// The places in the cache that are taken.
+    pub fn held(&self) -> usize {
+        let mut cells = Vec::from_iter(self.engine.sequences.iter().flat_map(|held| &held.cells));
+        cells.sort();
+        cells.dedup();
+        cells.len()
     }
 
     fn run(&mut self, input: &SequenceInput, output: Output) {
@@ -234,6 +298,9 @@ impl World {
         assert!(seen.cached.is_some() && seen.ended.is_none() && !seen.is_cancelled);
         assert_eq!(input.position, held.tokens.len());
         held.tokens.extend(&input.tokens);
+        held.cells
+            .extend((self.tokens_run..).take(input.tokens.len()));
+        self.tokens_run += input.tokens.len();
         if let Kind::Window(window) = self.engine.kind {
             assert!(held.oldest <= input.position.saturating_sub(window));
             held.oldest = (held.oldest).max(held.tokens.len().saturating_sub(2 * window));

@@ -10,7 +10,7 @@ use berth_protocol::{Load, ModelParts};
 use berth_scheduler::{Memory, Output, StepKind};
 
 use super::file_guard::FileGuard;
-use super::options::header_max;
+use super::options::{header_max, memory_kind};
 use super::part::ModelPart;
 use super::usage;
 use crate::Error;
@@ -25,6 +25,7 @@ pub struct LoadedModel {
     context: Context,
     main: ModelPart,
     guard: FileGuard,
+    takes_checkpoints: bool,
 }
 
 impl LoadedModel {
@@ -68,6 +69,10 @@ impl LoadedModel {
                 true => FileGuard::new(&main.files)?,
                 false => FileGuard::default(),
             },
+            takes_checkpoints: load
+                .placement
+                .shape
+                .takes_checkpoints(memory_kind(&main.model)),
             main,
         })
     }
@@ -140,17 +145,47 @@ impl LoadedModel {
 }
 
 impl Memory for LoadedModel {
+    fn takes_checkpoints(&self) -> bool {
+        self.takes_checkpoints
+    }
+
     /// The next token has to find its whole window, and any state at least the token before it.
     fn can_keep(&self, sequence: u32, keep: usize) -> bool {
         let needed = keep.saturating_sub(self.main.model.window().max(1) as usize);
         (self.context.oldest_position(sequence)).is_some_and(|oldest| oldest <= needed)
     }
 
-    fn truncate(&mut self, sequence: u32, keep: usize) -> usize {
-        if keep > 0 && self.context.remove_from(sequence, keep) {
-            return keep;
+    fn checkpoint_bytes(&self, sequence: u32) -> usize {
+        self.context.partial_state_bytes(sequence)
+    }
+
+    fn checkpoint(&self, sequence: u32) -> Option<Vec<u8>> {
+        self.context.partial_state(sequence)
+    }
+
+    fn resume(&mut self, from: u32, to: u32, keep: usize, checkpoint: Option<&[u8]>) -> bool {
+        let context = &mut self.context;
+        if from != to {
+            context.copy_sequence(from, to);
         }
+        // The engine never reuses a cell of the window that two sequences share, so it would run out.
+        let shares_window = (from != to && checkpoint.is_none())
+            && (self.takes_checkpoints && self.main.model.window() > 0);
+        let unshare = |it: &mut Context| {
+            it.partial_state(to)
+                .is_some_and(|own| it.set_partial_state(to, &own))
+        };
+        let has_resumed = checkpoint.is_none_or(|state| context.set_partial_state(to, state))
+            && context.remove_from(to, keep)
+            && (!shares_window || unshare(context));
+        if !has_resumed {
+            tracing::warn!("the engine could not resume a cached prefix, so it is read again");
+            self.clear(to);
+        }
+        has_resumed
+    }
+
+    fn clear(&mut self, sequence: u32) {
         self.context.remove_from(sequence, 0);
-        0
     }
 }

@@ -12,4 +12,6 @@ mod usage;
 
 pub use checks::{check_tokenizer, dry_run};
 pub use loaded::LoadedModel;
-pub(crate) use options::{cache_type, context_options, dry_run_options, header_max, open_device};
+pub(crate) use options::{
+    cache_type, context_options, dry_run_options, header_max, memory_kind, open_device,
+};

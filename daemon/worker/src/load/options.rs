@@ -3,7 +3,7 @@
 use berth_ggml::{
     BlankVocabulary, CacheType, ContextOptions, Device, DummyDevice, LoadMode, Model, ModelOptions,
 };
-use berth_plan::{ContextShape, DeviceAddress, KvType};
+use berth_plan::{ContextShape, DeviceAddress, KvType, MemoryKind};
 use berth_store::ModelFiles;
 use berth_store::gguf::Value;
 
@@ -38,12 +38,22 @@ pub(crate) fn dry_run_options(files: &ModelFiles) -> ModelOptions {
 pub(crate) fn context_options(model: &Model, shape: ContextShape, threads: u32) -> ContextOptions {
     ContextOptions {
         context: shape.context,
-        sequences: shape.parallel,
+        sequences: shape.sequences,
         batch: shape.batch,
         step: shape.longest_step(),
         outputs: shape.outputs(model.takes_whole_inputs()) as u32,
         cache: cache_type(shape.kv),
         threads,
+    }
+}
+
+pub(crate) fn memory_kind(model: &Model) -> MemoryKind {
+    match () {
+        _ if model.takes_whole_inputs() => MemoryKind::WholeInputs,
+        _ if model.window() > 0 || model.has_recurrent_state() => MemoryKind::Overwritten {
+            window: model.window(),
+        },
+        _ => MemoryKind::Attention,
     }
 }
 

@@ -34,6 +34,7 @@ pub(super) fn measure(part: &ModelPart, context: &Context, expert_bytes: &Expert
         devices: devices.collect(),
         host: PlaceUsage {
             weights: dense,
+            state: placement.checkpoints,
             compute: placement.host_scratch + logits_bytes(part),
             cold: executors_experts + repacked_experts,
             ..PlaceUsage::default()

@@ -3,7 +3,7 @@
 use berth_ggml::{Token, Vocab};
 use berth_protocol::{Chat, Generation, Input, Prompt, RequestDefaults, RequestError, Task};
 
-use super::chat::{Branch, Chats, Guide, Tokenizer};
+use super::chat::{Branch, ChatPrompt, Chats, Guide, Tokenizer};
 use crate::error::invalid;
 use crate::wire::{Answers, ModelFacts, Needs, Stage, Work};
 
@@ -68,7 +68,7 @@ impl<'m> Preparer<'m> {
                 ));
             }
             Task::Generate(generation) => it.answers(generation)?,
-            Task::Count(chat) => (Work::Count(it.chat(chat)?.0.len()), None),
+            Task::Count(chat) => (Work::Count(it.chat(chat)?.0.tokens.len()), None),
         };
         let needs = Needs {
             template: self.chats.source(),
@@ -84,7 +84,18 @@ impl<'m> Preparation<'_, 'm> {
         mut asked: Generation,
     ) -> Result<(Work, Option<Guide<'m>>), RequestError> {
         let (vocab, context) = (self.preparer.vocab, self.model.context);
-        let (prompt, branches) = match asked.prompt {
+        // The same prompt may come again.
+        let raw = |tokens: Vec<Token>| {
+            let partings = vec![tokens.len().saturating_sub(1)];
+            (ChatPrompt { tokens, partings }, vec![Branch::default()])
+        };
+        let (
+            ChatPrompt {
+                tokens: prompt,
+                partings,
+            },
+            branches,
+        ) = match asked.prompt {
             Prompt::Chat(chat) => {
                 self.check_size(
                     "the prompt",
@@ -100,9 +111,9 @@ impl<'m> Preparation<'_, 'm> {
                         .tokenizer
                         .control
                         .tokenize(vocab, &text, str::to_owned)?;
-                (self.with_start(tokens), vec![Branch::default()])
+                raw(self.with_start(tokens))
             }
-            Prompt::Raw(Input::Tokens(tokens)) => (tokens, vec![Branch::default()]),
+            Prompt::Raw(Input::Tokens(tokens)) => raw(tokens),
         };
         self.check_known("the prompt", prompt.iter().copied())?;
         self.check_known(
@@ -124,6 +135,7 @@ impl<'m> Preparation<'_, 'm> {
         asked.sampling.default_to(&self.defaults.sampling);
         let answers = Answers {
             prompt,
+            partings,
             choices: asked.choices,
             limit: asked
                 .max_tokens
@@ -197,10 +209,14 @@ impl<'m> Preparation<'_, 'm> {
         Ok(Work::Embed { inputs, width })
     }
 
-    fn chat(&mut self, chat: Chat) -> Result<(Vec<Token>, Vec<Branch<'m>>), RequestError> {
+    fn chat(&mut self, chat: Chat) -> Result<(ChatPrompt, Vec<Branch<'m>>), RequestError> {
         let source = self.defaults.template.as_deref();
-        let (tokens, branches) = self.preparer.chats.prepare(&chat, source, self.enter)?;
-        Ok((self.with_start(tokens), branches))
+        let (mut prompt, branches) = self.preparer.chats.prepare(&chat, source, self.enter)?;
+        let without_start = prompt.tokens.len();
+        prompt.tokens = self.with_start(prompt.tokens);
+        let added = prompt.tokens.len() - without_start;
+        prompt.partings.iter_mut().for_each(|it| *it += added);
+        Ok((prompt, branches))
     }
 
     fn with_start(&self, mut tokens: Vec<Token>) -> Vec<Token> {

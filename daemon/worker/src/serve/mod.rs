@@ -45,8 +45,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
     }
     heartbeat::mark_loaded();
 
-    let (usage, shape, (to_runner, events)) =
-        (model.usage(), load.placement.shape, mpsc::channel());
+    let (usage, (to_runner, events)) = (model.usage(), mpsc::channel());
     let requests = Arc::new(Requests {
         server,
         model: model.facts(),
@@ -55,7 +54,7 @@ pub fn serve(load: &Load, inbox: Inbox, outbox: &Outbox) -> Result<(), Error> {
         open: Default::default(),
         changed: Default::default(),
     });
-    let mut runner = Runner::new(model, shape, pins.clone(), outbox.clone());
+    let mut runner = Runner::new(model, &load.placement, pins.clone(), outbox.clone());
     outbox.report(WorkerEvent::Ready(usage));
     let reading = thread::Builder::new().name("commands".into());
     reading

@@ -184,7 +184,7 @@ impl Request {
                 (
                     answers.prompt.len(),
                     Some(Kind::Generate(Generation {
-                        answers,
+                        answers: Box::new(answers),
                         first,
                         sandbox: self.socket.clone(),
                     })),

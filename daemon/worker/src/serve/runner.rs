@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use berth_experts::PinControl;
 use berth_ggml::Batch;
-use berth_plan::ContextShape;
+use berth_plan::Placement;
 use berth_protocol::{Answer, Counts, Delta, RequestError, WorkerEvent};
 use berth_scheduler::{RequestId, Scheduler};
 
@@ -43,9 +43,15 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(model: LoadedModel, shape: ContextShape, pins: PinControl, outbox: Outbox) -> Self {
+    pub fn new(
+        model: LoadedModel,
+        placement: &Placement,
+        pins: PinControl,
+        outbox: Outbox,
+    ) -> Self {
+        let (shape, whole_inputs) = (placement.shape, model.weights().takes_whole_inputs());
         let mut runner = Self {
-            scheduler: Scheduler::new(shape, model.weights().takes_whole_inputs()),
+            scheduler: Scheduler::new(shape, whole_inputs, placement.checkpoints),
             parallel: shape.parallel,
             defaults: Defaults::of(model.weights()),
             model,

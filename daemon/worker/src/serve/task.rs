@@ -34,7 +34,7 @@ pub enum Kind {
 }
 
 pub struct Generation {
-    pub answers: Answers,
+    pub answers: Box<Answers>,
     pub first: Next,
     pub sandbox: Arc<UnixStream>,
 }
@@ -67,7 +67,7 @@ impl Task {
 
     /// Choices are started only as others end, since each takes a copy of the prompt and a sampler.
     pub fn start_choice(&mut self, task: u64) -> Option<Request> {
-        let (choice, mut state) = (self.started, Choice::default());
+        let (choice, mut state, mut partings) = (self.started, Choice::default(), Vec::new());
         let (tokens, tokens_left, output) = match &mut self.kind {
             Kind::Embed { inputs, .. } => (
                 mem::take(inputs.get_mut(choice as usize)?),
@@ -77,6 +77,7 @@ impl Task {
             Kind::Generate(Generation { answers, .. }) if choice == answers.choices => return None,
             Kind::Generate(Generation { answers, first, .. }) => {
                 state.next = Some(first.clone());
+                partings.clone_from(&answers.partings);
                 (answers.prompt.clone(), answers.limit, Output::Logits)
             }
         };
@@ -88,6 +89,7 @@ impl Task {
             tokens,
             tokens_left,
             output,
+            partings,
         })
     }
 }

@@ -20,7 +20,7 @@ use berth_store::ModelFiles;
 
 use self::devices::DummyDevices;
 use crate::Error;
-use crate::load::{dry_run_options, header_max};
+use crate::load::{dry_run_options, header_max, memory_kind};
 
 pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
     let (ModelParts { main }, settings, kernels) = (&spec.parts, &spec.settings, spec.kernels);
@@ -43,7 +43,7 @@ pub fn survey(spec: &ModelSpec) -> Result<Survey, Error> {
         kernels: matrices::own_kernels(kernels),
         trained_context: model.trained_context(),
         logits: model.output_bytes(),
-        whole_inputs: model.takes_whole_inputs(),
+        memory: memory_kind(&model),
         experts_used: header_max(&files, "expert_used_count"),
         samples: samples::take(&model, &dummies, layers as usize, settings)?,
         ..weights::sort(&model, &dummies, layers as usize, kernels)

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use berth_ggml::{Context, Device, Model, Result, StateTensor};
-use berth_plan::{BATCH, Compute, ContextLength, ContextSettings, KvType, LARGE_BATCH, Sample};
+use berth_plan::{
+    BATCH, Compute, ContextLength, ContextSettings, KvType, LARGE_BATCH, LEAST_DEFAULT_CONTEXT,
+    Sample,
+};
 
 use super::devices::DummyDevices;
-use crate::load::{cache_type, context_options};
+use crate::load::{cache_type, context_options, memory_kind};
 
 /// Even a dry run keeps a record for each token, so longer contexts are read off the line.
 const LONGEST: u32 = 1 << 20;
@@ -35,7 +38,9 @@ pub fn take(
         ContextLength::Max => LONGEST_FOR_SEARCH,
         _ => LONGEST,
     };
-    let top = settings.context.tokens(model.trained_context()).min(limit);
+    let top = (settings.context)
+        .most(model.trained_context(), memory_kind(model))
+        .min(limit);
     let may_grow = settings.batch.is_none() && top >= LARGE_BATCH && !model.takes_whole_inputs();
     let mut measured = Vec::new();
     for batch in [settings.batch.unwrap_or(BATCH)]
@@ -70,6 +75,7 @@ fn up_to(
     let mut shorter = vec![least];
     shorter.extend(window.map(|rows| rows as u32));
     shorter.extend(search.then_some(top / BEND));
+    shorter.extend((settings.context == ContextLength::Default).then_some(LEAST_DEFAULT_CONTEXT));
     shorter.retain(|context| (least..top).contains(context));
     shorter.sort_unstable();
     shorter.dedup();
@@ -88,11 +94,7 @@ fn measure(
     tokens: u32,
     batch: u32,
 ) -> Result<Measured> {
-    let options = context_options(
-        model,
-        settings.shape(tokens, batch, model.takes_whole_inputs()),
-        1,
-    );
+    let options = context_options(model, settings.shape(tokens, batch, memory_kind(model)), 1);
     let uses = Context::new(model, &options)?.memory_use();
     let state = dummies.layers.take_state();
     let on = |device: Device| {

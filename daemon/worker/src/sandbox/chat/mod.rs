@@ -6,6 +6,7 @@ mod constraint;
 mod conversation;
 mod delta_parser;
 mod guide;
+mod partings;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -18,6 +19,12 @@ pub use self::guide::{Branch, Guide};
 pub use self::tokenizer::Tokenizer;
 use crate::error::invalid;
 use crate::wire::Stage;
+
+pub struct ChatPrompt {
+    pub tokens: Vec<Token>,
+    /// Where a later prompt is likely to part from it. The last is where the answer's turn begins.
+    pub partings: Vec<usize>,
+}
 
 pub struct Chats<'m> {
     tokenizer: &'m Tokenizer<'m>,
@@ -39,7 +46,7 @@ impl<'m> Chats<'m> {
         chat: &Chat,
         source: Option<&str>,
         enter: &dyn Fn(Stage),
-    ) -> Result<(Vec<Token>, Vec<Branch<'m>>), RequestError> {
+    ) -> Result<(ChatPrompt, Vec<Branch<'m>>), RequestError> {
         let tokenizer = self.tokenizer;
         let (vocab, control) = (tokenizer.model.vocab(), &tokenizer.control);
         enter(Stage::Template);
@@ -52,12 +59,16 @@ impl<'m> Chats<'m> {
         (shown.calls, shown.schema) = (CallPolicy::None, None);
         let rendered = template.render(&shown).map_err(invalid)?;
         enter(Stage::Tokenizer);
-        let tokens = control.tokenize(vocab, &rendered.prompt, |text| escaper.unescape(text))?;
+        let tokenize = |text: &str| control.tokenize(vocab, text, |text| escaper.unescape(text));
+        let tokens = tokenize(&rendered.prompt)?;
+        let count = |text: &str| Some(tokenize(text).ok()?.len());
+        let partings = partings::of(&shown, &rendered, tokens.len(), count);
+        let prompt = ChatPrompt { tokens, partings };
 
         if asked.calls == CallPolicy::None && asked.schema.is_none() && !asked.continues {
             let format = AnswerFormat::new(rendered.format, chat, vocab, control)?;
             return Ok((
-                tokens,
+                prompt,
                 vec![Branch {
                     format,
                     grammar: None,
@@ -66,7 +77,7 @@ impl<'m> Chats<'m> {
         }
         // The answer is held to the true text of a schema or of its own beginning, not the escaped one.
         enter(Stage::Grammar);
-        Ok((tokens, branches::of(chat, asked, template, tokenizer)?))
+        Ok((prompt, branches::of(chat, asked, template, tokenizer)?))
     }
 
     /// Of the latest template.

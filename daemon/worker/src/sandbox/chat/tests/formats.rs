@@ -1,10 +1,8 @@
 //! Calls in the formats of real templates, which `make test` fetches with llama.cpp's source.
 
-use std::path::PathBuf;
-use std::{env, fs};
-
 use berth_ggml::Template;
 use berth_protocol::{Chat, Finish, Generation, Message, Role, Tool, ToolCall, ToolChoice};
+use berth_test_models::real_template;
 use serde_json::{Value, json};
 
 use super::scripted::{MODEL, Played, chat, generation, request_with};
@@ -34,13 +32,6 @@ const FORMATS: [&str; 21] = [
     "Cohere2MoE",
     "muse-glimmer",
 ];
-
-fn template(name: &str) -> String {
-    let usual = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../target/peer");
-    let peer = env::var_os("PEER_FOLDER").map_or_else(usual, PathBuf::from);
-    fs::read_to_string(peer.join(format!("source/models/templates/{name}.jinja")))
-        .expect("`make test` fetches it")
-}
 
 fn read_tool(strict: bool) -> Tool {
     let parameters = json!({
@@ -162,7 +153,7 @@ fn calls(played: &Played) -> Vec<(&str, Value)> {
 fn for_each_format(check: impl Fn(&str) -> Result<(), String>) {
     let failures = FORMATS
         .iter()
-        .filter_map(|name| Some(format!("{name}: {}", check(&template(name)).err()?)));
+        .filter_map(|name| Some(format!("{name}: {}", check(&real_template(name)).err()?)));
     let failures: Vec<_> = failures.collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
@@ -271,7 +262,7 @@ fn an_argument_ends_at_its_tag_with_or_without_a_line_break() {
         for path in ["x", "<parameter>x</parameter>\n<next/>"] {
             let script = call(path, close) + &call("y", "\n</parameter>\n");
             let played = answer(
-                &template("Qwen3-Coder"),
+                &real_template("Qwen3-Coder"),
                 with_tools(false, ToolChoice::Auto),
                 &script,
             )
@@ -288,7 +279,7 @@ fn an_argument_ends_at_its_tag_with_or_without_a_line_break() {
 
 #[test]
 fn a_call_streams_before_it_ends() {
-    let source = template("GLM-4.7-Flash");
+    let source = real_template("GLM-4.7-Flash");
     let script = script(&source, &json!({ "path": "a long path", "mode": "hex" })).unwrap();
     let asked = Generation {
         max_tokens: script.find(" path").map(|at| at as u32),
@@ -300,7 +291,7 @@ fn a_call_streams_before_it_ends() {
 
 #[test]
 fn reasoning_that_begins_again_is_counted_and_kept_within_the_budget() {
-    let source = template("openai-gpt-oss-120b");
+    let source = real_template("openai-gpt-oss-120b");
     let thought = "<|channel|>analysis<|message|>abcdefghij<|end|><|start|>assistant";
     let play = |thoughts: usize, budget| {
         let mut chat = chat();
