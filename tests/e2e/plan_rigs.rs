@@ -97,7 +97,9 @@ fn a_model_larger_than_cards_and_ram_leaves_only_its_table_on_disk() {
     assert_eq!((plan.devices.len(), plan.batch), (2, 512));
     for card in &plan.devices {
         assert!(
-            card.hot + card.compute > 9 * GIB && card.expert_layers.is_empty(),
+            card.budget - card.total < 16 * MIB
+                && card.hot > 8 * GIB
+                && card.expert_layers.is_empty(),
             "{card:?}"
         );
     }

@@ -24,6 +24,8 @@ pub struct Model {
     /// The weights that decoding one token reads.
     pub token_bytes: u64,
     pub layers: u64,
+    /// In each layer.
+    pub experts: u64,
     pub vocabulary: u32,
     shards: Vec<PathBuf>,
 }
@@ -51,6 +53,7 @@ impl Model {
             expert_bytes,
             token_bytes: bytes_of("") - unread - expert_bytes + used_bytes.unwrap_or(0),
             layers: count("block_count").unwrap_or(0),
+            experts: count("expert_count").unwrap_or(0),
             vocabulary: input.dims[1] as u32,
             shards: files.shards().to_vec(),
         })

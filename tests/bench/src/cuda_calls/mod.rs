@@ -77,7 +77,12 @@ fn print_heads(title: &str) {
     );
 }
 
-fn print(label: &str, Counted { prefill, decode }: &Counted) {
+fn print(
+    label: &str,
+    Counted {
+        prefill, decode, ..
+    }: &Counted,
+) {
     let number = |count: f64| format!("{count:.1}");
     let of_prompt = [prefill.launches, prefill.blocks, prefill.expert_blocks].map(number);
     let of_decoding = [
@@ -97,11 +102,12 @@ fn print(label: &str, Counted { prefill, decode }: &Counted) {
     );
 }
 
-/// What holds for every model that berth decodes with a cache.
-fn assert_decodes_well(model: &Model, counted: &Counted, plan: &Plan) {
+/// What holds for every model that berth decodes with a cache. `own_waits` are those that it has
+/// without one.
+fn assert_decodes_well(model: &Model, counted: &Counted, plan: &Plan, own_waits: f64) {
     let whole: usize = plan.devices.iter().map(|it| it.expert_layers.len()).sum();
     let (decode, cached) = (counted.decode, model.layers as usize - whole);
-    assert!(decode.waits <= cached as f64 + LAST_WAIT, "{decode:?}");
+    assert!(decode.waits <= cached as f64 + own_waits, "{decode:?}");
     assert!(decode.pageable_copies == 0.0, "{decode:?}");
 }
 
@@ -140,19 +146,19 @@ fn shapes() -> Result<()> {
                 ),
                 &counted,
             );
-            assert_decodes_well(model, &counted, &plan);
+            assert_decodes_well(model, &counted, &plan, LAST_WAIT);
             assert!(percent != Some(94) || counted.decode.waits <= 16.0);
             assert!(counted.prefill.expert_blocks <= 2.0 * plain.prefill.expert_blocks);
             assert!(counted.prefill.blocks <= 2.0 * plain.prefill.blocks);
-            // One batch takes the whole prompt, so no expert crosses twice. Embeddings, masks and the
-            // cache's own uploads cross too.
-            let (uploaded, on_host) = (
-                counted.prefill.uploaded_bytes * PROMPT as f64,
-                model.expert_bytes - hot,
-            );
+            // One batch takes the whole prompt, so no expert is streamed twice. Embeddings and masks
+            // cross too.
+            let for_cache =
+                counted.cache_uploads * model.expert_bytes / (model.layers * model.experts);
+            let uploaded = (counted.prefill.uploaded_bytes * PROMPT as f64) as u64;
             assert!(
-                plan.batch as usize >= PROMPT && uploaded <= (on_host + 256 * MIB) as f64,
-                "{uploaded}"
+                plan.batch as usize >= PROMPT
+                    && uploaded <= model.expert_bytes - hot + for_cache + 128 * MIB,
+                "{uploaded}, with {for_cache} for the cache"
             );
         }
     }
@@ -177,7 +183,17 @@ fn families() -> Result<()> {
         let limit = format!(", hot_budget = \"{}KiB\"", model.expert_bytes >> 11);
         let (counted, plan) = subjects::berth(model, &config("7GiB", &limit), 64);
         print(&format!("{family:?}, berth"), &counted);
-        assert_decodes_well(model, &counted, &plan);
+        // The engine runs some of this one's own operations on the host.
+        let own_waits = match family {
+            Family::DeepSeek4 => {
+                let (whole, plan) = subjects::berth(model, &config("7GiB", ""), 64);
+                print(&format!("{family:?}, whole on the card"), &whole);
+                assert_eq!(plan.host.cold, 0);
+                whole.decode.waits
+            }
+            _ => LAST_WAIT,
+        };
+        assert_decodes_well(model, &counted, &plan, own_waits);
         assert_eq!(
             plan.devices[0].hot == 0,
             family == Family::Mistral4,

@@ -19,6 +19,8 @@ pub struct Counted {
     /// For each token.
     pub prefill: Counts,
     pub decode: Counts,
+    /// Experts that the cache took in around the prompt.
+    pub cache_uploads: u64,
 }
 
 pub fn berth(model: &Model, config: &str, prompt: usize) -> (Counted, Plan) {
@@ -32,12 +34,27 @@ pub fn berth(model: &Model, config: &str, prompt: usize) -> (Counted, Plan) {
     };
     // The stream's trials come first.
     complete(prompt.min(256), 0, WARM_UP);
+    let uploads = || berth.status().cache.map_or(0, |it| it.uploads);
+    // An expert on its way into the cache would be streamed too.
+    berth.wait_for_pins();
+    let before = uploads();
     let prefill = complete(prompt, 1, 1).each(prompt);
+    // An upload is counted in the step after its arrival.
+    berth.wait_for_pins();
+    complete(1, 4, 1);
+    let cache_uploads = uploads() - before;
     let short = complete(1, 2, WARM_UP);
     let decode = complete(1, 3, WARM_UP + DECODED).less(short).each(DECODED);
     let plan = berth.status().plan.expect("a plan");
     berth.stop();
-    (Counted { prefill, decode }, plan)
+    (
+        Counted {
+            prefill,
+            decode,
+            cache_uploads,
+        },
+        plan,
+    )
 }
 
 /// With every expert on the host, as llama.cpp's `--cpu-moe` has it.
@@ -83,5 +100,6 @@ pub fn plain(model: &Model, batch: u32, prompt: usize) -> Result<Counted> {
     Ok(Counted {
         prefill,
         decode: steps(DECODED, 1).each(DECODED),
+        cache_uploads: 0,
     })
 }
