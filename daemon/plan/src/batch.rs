@@ -34,7 +34,7 @@ pub fn is_worth(usual: &Planned, larger: &Planned, percent: u64) -> bool {
             usize::from(planned.plan.host.cold > 0 || count(|it| it.hot_cache > 0) > 0),
             count(|it| it.stream == 0),
             usize::from(planned.plan.pin < placement.pin.min),
-            usize::from(planned.plan.host.mapped > planned.host.lazy),
+            usize::from(planned.reads_disk()),
         ]
     };
     let is_no_worse = figures(larger)

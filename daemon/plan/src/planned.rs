@@ -126,6 +126,11 @@ impl Planned {
             .sum()
     }
 
+    /// Whether any experts stay on disk. Look-up tables always do.
+    pub(crate) fn reads_disk(&self) -> bool {
+        self.plan.host.mapped > self.host.lazy
+    }
+
     pub(crate) fn hot(&self) -> u64 {
         self.plan.devices.iter().map(|place| place.hot).sum()
     }

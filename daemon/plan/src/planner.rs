@@ -81,8 +81,7 @@ fn costs_only_slots(planned: &Planned, least: &Planned) -> bool {
 /// of the speed. So it may do that only if a modest context has to as well.
 fn starts_a_spill(planned: &Planned, modest: &Planned) -> bool {
     let spills = |planned: &Planned| planned.placement.host_layers > 0;
-    let reads_disk = |planned: &Planned| planned.plan.host.mapped > planned.host.lazy;
-    (spills(planned) && !spills(modest)) || (reads_disk(planned) && !reads_disk(modest))
+    (spills(planned) && !spills(modest)) || (planned.reads_disk() && !modest.reads_disk())
 }
 
 /// Nor may it put more on disk than the default context does, or give up half of its hot experts.

@@ -81,7 +81,8 @@ impl Scheduler {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn checkpoint_bytes(&self) -> usize {
+    #[cfg(test)]
+    pub(crate) fn checkpoint_bytes(&self) -> usize {
         self.cache.checkpoint_bytes()
     }
 
